@@ -1,0 +1,52 @@
+"""Picks the verb, and turns errors into messages and exit codes."""
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import sys
+
+from ..ops.errors import ExitCode, OutlastError, format_error
+from .parsing import Parser
+
+_VERBS = {
+    "run": "run a training script, and keep it running",
+    "status": "show where a run stands",
+    "events": "list what has happened to a run",
+    "checkpoints": "list a run's checkpoints",
+    "verify": "read every checkpoint, and check it against its checksums",
+    "export": "write the newest weights to one file",
+    "demo": "train a small model with and without faults, and compare the bits",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    verbs = "\n".join(f"  {verb:<13}{summary}" for verb, summary in _VERBS.items())
+    parser = Parser(
+        prog="outlast",
+        description=f"Fault-tolerant training for PyTorch.\n\ncommands:\n{verbs}",
+        usage="outlast COMMAND [-h] ...",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("outlast"))
+    parser.add_argument("command", choices=_VERBS, help=argparse.SUPPRESS)
+    if not argv:
+        parser.print_help(sys.stderr)
+        return ExitCode.USAGE
+    try:
+        verb = parser.parse_args(argv[:1]).command
+        # Only the verb's own module is imported, so `outlast status` never waits for torch.
+        module = importlib.import_module(f".{verb}", __package__)
+        summary = _VERBS[verb]
+        code = module.main(Parser(prog=f"outlast {verb}", description=f"{summary.capitalize()}."), argv[1:])
+        sys.stdout.flush()
+        return int(code)
+    except OutlastError as error:
+        sys.stderr.write(format_error(error))
+        return int(error.exit_code)
+    except KeyboardInterrupt:
+        return int(ExitCode.INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # As in `outlast events | head`.
+        return int(ExitCode.OK)

@@ -1,0 +1,41 @@
+"""What the verbs share in reading their arguments and printing their answers."""
+
+import argparse
+import json
+import os
+import re
+import time
+from typing import Any, NoReturn
+
+from ..ops.errors import UsageError
+from ..ops.tether import RUN_URL_VARIABLE
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}.\nSee: {self.prog} --help")
+
+    def add_url(self, json_flag: bool = False) -> None:
+        default = os.environ.get(RUN_URL_VARIABLE)
+        self.add_argument(
+            "url",
+            metavar="URL",
+            nargs="?" if default else None,
+            default=default,
+            help=f"the run's folder or s3:// prefix (default: ${RUN_URL_VARIABLE})",
+        )
+        if json_flag:
+            self.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def one_line(text: str) -> str:
+    """Stored text must not move the cursor or change the terminal's colours."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text).strip()

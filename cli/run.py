@@ -1,0 +1,132 @@
+"""`outlast run`"""
+
+import argparse
+import importlib.machinery
+import os
+import shutil
+import sys
+
+from ..daemon.agent import run_agent
+from ..daemon.settings import Command, OutputSettings, Settings, Timeouts
+from ..ops.errors import UsageError
+from ..ops.quantities import parse_count, parse_duration
+from ..storage.ledger import Rules
+from ..storage.record import Retention
+from ..storage.urls import default_url
+from .parsing import Parser
+from .run_flags import parse_flags
+
+
+def main(parser: Parser, argv: list[str]) -> int:
+    options = parse_flags(parser, argv)
+    return run_agent(_settings(options))
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    command = _command(options)
+    ranks = _count_ranks(options.nproc_per_node)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if options.virtual_local_rank and visible and len(visible.split(",")) < ranks:
+        raise UsageError(f"--virtual-local-rank: CUDA_VISIBLE_DEVICES names fewer than {ranks} GPUs.")
+    if options.preload and (not _is_warm(options) or command.kind == "program"):
+        raise UsageError(
+            "--preload has no effect on ranks that start cold (--start-method spawn, --no-python)."
+        )
+
+    def by_rank(streams: int | dict[int, int]) -> dict[int, int]:
+        return streams if isinstance(streams, dict) else dict.fromkeys(range(ranks), streams)
+
+    return Settings(
+        command=command,
+        run_url=default_url(command.name) if options.run_url is None else options.run_url,
+        ranks=ranks,
+        rules=Rules(
+            script=command.name,
+            retention=Retention(options.keep_last, options.keep_every),
+            max_restarts=options.max_restarts,
+            accept_changes=options.accept_changes,
+        ),
+        timeouts=Timeouts(
+            start_s=options.start_timeout,
+            step_s=options.step_timeout,
+            save_s=options.save_timeout,
+            shutdown_s=options.shutdown_timeout or _torchrun_shutdown_timeout(),
+        ),
+        output=OutputSettings(
+            log_dir=options.log_dir,
+            redirects=by_rank(options.redirects),
+            tee=by_rank(options.tee),
+            shown_ranks=options.local_ranks_filter or None,
+        ),
+        save_interval_s=options.save_interval,
+        memory_limit_bytes=options.memory_limit,
+        cgroup_dir=options.cgroup_dir,
+        metrics_host=options.metrics_host,
+        metrics_port=options.metrics_port,
+        warm_start=_is_warm(options),
+        preload=tuple(options.preload or ()),
+        stop_signals=options.signals_to_handle,
+        monitor_interval_s=min(options.monitor_interval, 1),
+        master_port=_master_port(options),
+        rendezvous_id=options.rdzv_id,
+        role=options.role,
+        event_log_handler=options.event_log_handler,
+        virtual_local_rank=options.virtual_local_rank,
+    )
+
+
+def _is_warm(options: argparse.Namespace) -> bool:
+    return options.start_method != "spawn"
+
+
+def _command(options: argparse.Namespace) -> Command:
+    target, *arguments = options.command
+    if options.module and options.no_python:
+        raise UsageError("--module and --no-python cannot be used together.")
+    if options.module:
+        # Only its top package is looked for, because finding the rest would run that package's code.
+        top = target.partition(".")[0]
+        local = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+        if not (top and (local or any(finder.find_spec(top, None) for finder in sys.meta_path))):
+            raise UsageError(f"there is no module named {target}.")
+        return Command("module", target, tuple(arguments))
+    target = os.path.expanduser(target)
+    if options.no_python:
+        if not shutil.which(target):
+            raise UsageError(f"there is no program {target}, or it is not executable.")
+        return Command("program", target, tuple(arguments))
+    if not (os.path.isfile(target) or os.path.isfile(os.path.join(target, "__main__.py"))):
+        hint = "\nLeave `python` out: outlast run train.py" if target.startswith("python") else ""
+        raise UsageError(f"the script {target} does not exist, or is not a file.{hint}")
+    return Command("script", target, tuple(arguments))
+
+
+def _count_ranks(wanted: int | str) -> int:
+    if isinstance(wanted, int):
+        return wanted
+    if wanted != "cpu":
+        import torch
+
+        if gpus := torch.cuda.device_count():
+            return gpus
+        if wanted == "gpu":
+            raise UsageError("--nproc-per-node gpu: no CUDA device is visible.")
+    return len(os.sched_getaffinity(0))
+
+
+def _master_port(options: argparse.Namespace) -> int:
+    if options.master_port is not None:
+        return options.master_port
+    _, colon, port = (options.rdzv_endpoint or "").rpartition("]")[2].rpartition(":")
+    try:
+        number = parse_count(port, most=65535) if colon else 0
+    except ValueError as error:
+        raise UsageError(f"--rdzv-endpoint: the port {error}.") from None
+    return number if options.rdzv_backend == "static" and not options.standalone else 0
+
+
+def _torchrun_shutdown_timeout() -> float:
+    try:
+        return parse_duration(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or f"{Timeouts.shutdown_s}")
+    except ValueError as error:
+        raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}.") from None

@@ -1,0 +1,228 @@
+"""The flags of `outlast run`. Each can also be set as OUTLAST_NAME, and torchrun's as PET_NAME."""
+
+import argparse
+import functools
+import os
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..ops.endpoints import DEFAULT_PORT
+from ..ops.errors import UsageError
+from ..ops.quantities import parse_count, parse_duration, parse_size, parse_switch
+from ..storage.ledger import DEFAULT_MAX_RESTARTS
+from .parsing import Parser
+
+MAX_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    metavar: str
+    parse: Callable[[str], Any]
+    default: str | None
+    help: str
+    short: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not supported; use {' or '.join(choices)}")
+        return text
+
+    return parse
+
+
+def _items(text: str) -> list[str]:
+    return [item for item in re.split(r"[,\s]+", text) if item]
+
+
+def _one_node(text: str) -> int:
+    if any(parse_count(part, 1) != 1 for part in text.split(":", 1)):
+        raise ValueError(f"{text!r} is not supported; a job runs on one node")
+    return 1
+
+
+def _first_node(text: str) -> int:
+    if parse_count(text):
+        raise ValueError(f"{text!r} is not supported; a job runs on one node, whose rank is 0")
+    return 0
+
+
+def _rank_count(text: str) -> int | str:
+    return text if text in ("auto", "cpu", "gpu") else parse_count(text, 1, MAX_RANKS)
+
+
+def _streams(text: str) -> int | dict[int, int]:
+    if ":" not in text:
+        return parse_count(text, 0, 3)
+    pairs = [item.partition(":") for item in _items(text)]
+    return {parse_count(rank): parse_count(streams, 0, 3) for rank, _, streams in pairs}
+
+
+def _ranks(text: str) -> frozenset[int]:
+    return frozenset(map(parse_count, _items(text)))
+
+
+def _signals(text: str) -> tuple[signal.Signals, ...]:
+    names = [f"SIG{item.upper().removeprefix('SIG')}" for item in _items(text)]
+    for name in names:
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
+            raise ValueError(f"{name} is not a signal that can stop the run")
+    return tuple(signal.Signals[name] for name in names)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _folder(text: str) -> Path:
+    if not _path(text).is_dir():
+        raise ValueError(f"{text} is not a folder")
+    return _path(text)
+
+
+def _refuse(_: str) -> None:
+    raise ValueError("this flag of torchrun is not supported")
+
+
+_port = functools.partial(parse_count, most=65535)
+_positive = functools.partial(parse_count, least=1)
+
+OWN = (
+    Flag("run-url", "URL", str, None, "a folder or s3:// prefix for the run (default: outlast-runs/SCRIPT)"),
+    Flag("accept-changes", "", parse_switch, "0", "resume although the script or its settings have changed"),
+    Flag("save-interval", "TIME", parse_duration, None, "also save when this long has passed"),
+    Flag("keep-last", "K", _positive, "3", "keep this many recent checkpoints"),
+    Flag("keep-every", "M", _positive, None, "keep every Mth checkpoint for good"),
+    Flag("step-timeout", "TIME", parse_duration, None, "a step stuck this long is a hang (default: 5m)"),
+    Flag("start-timeout", "TIME", parse_duration, None, "the same for start-up and compiling (default: 30m)"),
+    Flag("save-timeout", "TIME", parse_duration, "5m", "the same for saving, restoring and awaiting storage"),
+    Flag(
+        "memory-limit",
+        "SIZE",
+        parse_size,
+        None,
+        "end the largest rank past this (default: 95%% of the container)",
+    ),
+    Flag("cgroup-dir", "DIR", _folder, None, "the container's memory cgroup (default: found from /proc)"),
+    Flag("preload", "MODULES", _items, None, "more modules to import once, before ranks are forked"),
+    Flag("metrics-host", "ADDRESS", str.strip, "127.0.0.1", "where /metrics, /healthz and /readyz listen"),
+    Flag("metrics-port", "PORT", _port, None, f"their port (default: {DEFAULT_PORT}, or any free one)"),
+)
+TORCHRUN = (
+    Flag("nproc-per-node", "N", _rank_count, "1", "ranks on this node: a number, auto, cpu or gpu"),
+    Flag("max-restarts", "N", parse_count, str(DEFAULT_MAX_RESTARTS), "restarts allowed without progress"),
+    Flag(
+        "shutdown-timeout",
+        "TIME",
+        parse_duration,
+        None,
+        "time to save and exit after a signal (default: 30s)",
+    ),
+    Flag(
+        "signals-to-handle", "NAMES", _signals, "SIGTERM,SIGINT,SIGHUP,SIGQUIT", "signals that stop the run"
+    ),
+    Flag(
+        "start-method", "HOW", _choice("forkserver", "fork", "spawn"), "forkserver", "spawn starts ranks cold"
+    ),
+    Flag("monitor-interval", "TIME", parse_duration, "0.1s", "how often to look for hangs and at memory"),
+    Flag("module", "", parse_switch, "0", "run SCRIPT as `python -m` would", short="-m"),
+    Flag("no-python", "", parse_switch, "0", "run SCRIPT as a program"),
+    Flag("run-path", "", parse_switch, "0", "accepted: scripts are always run with runpy"),
+    Flag("role", "NAME", str, "default", "the ranks' ROLE_NAME"),
+    Flag("virtual-local-rank", "", parse_switch, "0", "show each rank only its own GPU"),
+    Flag("log-dir", "DIR", _path, None, "where redirected output goes"),
+    Flag(
+        "redirects",
+        "STREAMS",
+        _streams,
+        "0",
+        "to files: 1 stdout, 2 stderr, 3 both, or RANK:N,...",
+        short="-r",
+    ),
+    Flag("tee", "STREAMS", _streams, "0", "the same, to both files and console", short="-t"),
+    Flag("local-ranks-filter", "RANKS", _ranks, None, "show the output of these ranks only"),
+    Flag("event-log-handler", "NAME", _choice("null", "console"), "null", "where torch's own events go"),
+    Flag("master-port", "PORT", _port, None, "the ranks' MASTER_PORT (default: any free one)"),
+    Flag("rdzv-id", "ID", str, None, "the ranks' TORCHELASTIC_RUN_ID (default: the run's id)"),
+    Flag("nnodes", "N", _one_node, "1", "must be 1"),
+    Flag("node-rank", "N", _first_node, "0", "must be 0"),
+    Flag("rdzv-backend", "NAME", _choice("static", "c10d"), "static", "static or c10d"),
+    Flag("rdzv-endpoint", "HOST:PORT", str, None, "with the static backend, its port is the master port"),
+    Flag("standalone", "", parse_switch, "0", "accepted: one node is always standalone"),
+    *(
+        Flag(name, "VALUE", str, None, "accepted: one node meets on loopback")
+        for name in ("master-addr", "local-addr", "rdzv-conf")
+    ),
+    *(
+        Flag(name, "VALUE", _refuse, None, argparse.SUPPRESS)
+        for name in ("logs-specs", "numa-binding", "duplicate-stdout-filters", "duplicate-stderr-filters")
+    ),
+)
+
+
+def parse_flags(parser: Parser, argv: list[str]) -> argparse.Namespace:
+    parser.usage = "outlast run [flags] SCRIPT [ARGS ...]"
+    parser.epilog = __doc__ and __doc__.partition(". ")[2]
+    for title, flags in (("Outlast's flags", OWN), ("torchrun's flags", TORCHRUN)):
+        group = parser.add_argument_group(title)
+        for flag in flags:
+            _declare(group, flag)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(_respell(argv))
+    for flag in (*OWN, *TORCHRUN):
+        setattr(options, flag.key, _value_of(flag, getattr(options, flag.key)))
+    options.command = options.command[options.command[:1] == ["--"] :]
+    if not options.command:
+        parser.error("no script was given")
+    return options
+
+
+def _declare(group: Any, flag: Flag) -> None:
+    names = [*filter(None, [flag.short]), f"--{flag.name}"]
+    if not flag.metavar:
+        group.add_argument(*names, action="append_const", const="1", help=flag.help)
+        return
+    shows_default = flag.default and flag.help != argparse.SUPPRESS and not flag.help.startswith("must")
+    text = f"{flag.help} (default: {flag.default})" if shows_default else flag.help
+    group.add_argument(*names, action="append", metavar=flag.metavar, help=text)
+
+
+def _respell(argv: list[str]) -> list[str]:
+    """Takes torchrun's --nproc_per_node too, and fences off the script's own arguments."""
+    switches = {
+        name for flag in (*OWN, *TORCHRUN) if not flag.metavar for name in (f"--{flag.name}", flag.short)
+    }
+    ours, rest = [], list(argv)
+    while rest and rest[0].startswith("-") and rest[0] != "--":
+        name, equals, value = rest.pop(0).partition("=")
+        name = name.replace("_", "-")
+        ours.append(name + equals + value)
+        is_switch = name in ("-h", "--help") or any(s and s.startswith(name) for s in switches)
+        has_value = equals or (not name.startswith("--") and len(name) > 2)
+        if rest and not is_switch and not has_value:
+            ours.append(rest.pop(0))
+    return [*ours, *([] if rest[:1] == ["--"] else ["--"]), *rest]
+
+
+def _value_of(flag: Flag, typed: list[str] | None) -> Any:
+    variables = [f"OUTLAST_{flag.key.upper()}", *[f"PET_{flag.key.upper()}"] * (flag in TORCHRUN)]
+    sources = [(name, os.environ[name]) for name in variables if os.environ.get(name)]
+    if typed:
+        sources.insert(0, (f"--{flag.name}", ",".join(typed) if flag.parse is _items else typed[-1]))
+    source, text = sources[0] if sources else ("", flag.default)
+    try:
+        return None if text is None else flag.parse(text)
+    except ValueError as error:
+        where = source if source.startswith("--") else f"{source} (--{flag.name})"
+        raise UsageError(f"{where}: {error}.") from None

@@ -1,0 +1,100 @@
+"""The first code in a rank: it runs the user's script, and tells the agent how that failed."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import runpy
+import signal
+import sys
+import traceback
+from typing import Any
+
+from ..ops.beacon import Beacon, Phase
+from ..ops.errors import OutlastError, is_out_of_memory
+from ..ops.events import clean_text
+from ..ops.messages import Crashed
+from ..ops.tether import tether
+from .settings import Command
+
+# Not SIGUSR1 or SIGUSR2, which schedulers and scripts use for their own ends.
+STACK_SIGNAL = signal.SIGRTMIN + 9
+
+
+def cold_command(command: Command, count_steps: bool) -> list[str]:
+    if command.kind == "program":
+        return [command.target, *command.arguments]
+    options = json.dumps([command.kind, count_steps])
+    return [sys.executable, "-u", "-P", "-m", __spec__.name, options, command.target, *command.arguments]
+
+
+def import_root(command: Command) -> str:
+    """What `python` itself would put first on the path."""
+    return os.path.dirname(os.path.realpath(command.target)) if command.kind == "script" else os.getcwd()
+
+
+def run_script(command: Command, count_steps: bool) -> None:
+    tied, pid = tether(), os.getpid()
+    assert tied
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, tied.stack_fd)
+    os.write(tied.stack_fd, b"\n")  # Shows the agent that the signal is safe to send.
+    for stream in (sys.stdout, sys.stderr):
+        # Whole lines, so that ranks do not write into the middle of each other's.
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[attr-defined]
+    if count_steps:
+        _count_optimizer_steps(tied.beacon)
+    sys.argv = [command.target, *command.arguments]
+    if sys.path[0] != import_root(command):
+        sys.path.insert(0, import_root(command))
+    hook = sys.excepthook
+    try:
+        if command.kind == "module":
+            runpy.run_module(command.target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(command.target), run_name="__main__")
+    except Exception as error:
+        if os.getpid() != pid:
+            raise
+        crashed = _describe(error)
+        with contextlib.suppress(Exception):
+            # The script's own hook, such as an error tracker's, is owed a call. torch's only adds a prefix.
+            if sys.excepthook is not hook and not sys.excepthook.__module__.startswith("torch."):
+                sys.excepthook(type(error), error, error.__traceback__)
+            elif crashed.exit_code is None:
+                sys.stderr.write(crashed.traceback)
+            sys.stdout.flush()
+        tied.send(crashed)
+        sys.exit(1)
+
+
+def _describe(error: BaseException) -> Crashed:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    ours = isinstance(error, OutlastError)
+    return Crashed(
+        message=clean_text(str(error) if ours else f"{type(error).__name__}: {error}", limit=2000),
+        traceback=clean_text("".join(traceback.format_exception(type(error), error, frames))),
+        out_of_memory=is_out_of_memory(error),
+        exit_code=int(error.exit_code) if ours else None,
+    )
+
+
+def _count_optimizer_steps(beacon: Beacon) -> None:
+    """The one sign of progress that an unchanged script gives."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    first: list[int] = []
+
+    def count(optimizer: Any, *_: Any) -> None:
+        if beacon.phase in (Phase.STARTING, Phase.SCRIPT):
+            first[:] = first or [id(optimizer)]
+            beacon.show(Phase.SCRIPT, max(beacon.step, 1) + (id(optimizer) == first[0]))
+
+    register_optimizer_step_post_hook(count)
+
+
+if __name__ == "__main__":
+    _kind, _count_steps = json.loads(sys.argv[1])
+    run_script(Command(_kind, sys.argv[2], tuple(sys.argv[3:])), _count_steps)

@@ -1,0 +1,49 @@
+"""Names the cause when a rank's process fails."""
+
+import re
+
+from ..ops.beacon import Phase
+from ..ops.messages import Trouble
+from ..storage.record import Budget
+from .rank import Rank
+
+_PEER_ERROR = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|gloo/transport"
+    r"|DistNetworkError|DistBackendError|NCCL.*(abort|remote)"
+)
+_BEFORE_EXCHANGE = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
+# Memory that a forward pass took is often still held here, and the peers may have finished the step.
+_AFTER_COMPUTING = (Phase.EXCHANGING, Phase.AWAITING_PEERS, Phase.UPDATING, Phase.LOOP_BODY)
+_FIRST_BACK_OFF_S = 0.25
+_LONGEST_BACK_OFF_S = 30
+
+
+def crash(rank: Rank, step: int, what: str, traceback: str = "") -> Trouble:
+    message = f"rank {rank.number} {what}"
+    return Trouble(kind="crash", step=step, rank=rank.number, message=message, traceback=traceback)
+
+
+def out_of_memory(rank: Rank, step: int, message: str, report: str, traceback: str = "") -> Trouble:
+    phase = rank.beacon.phase
+    split_from = step if phase in _BEFORE_EXCHANGE else step + 1 if phase in _AFTER_COMPUTING else None
+    return Trouble(
+        kind="oom",
+        step=step,
+        rank=rank.number,
+        message=message,
+        split_from=split_from,
+        report=report,
+        traceback=traceback,
+    )
+
+
+def blames_a_peer(trouble: Trouble) -> bool:
+    """A collective that failed is most likely the echo of another rank's failure."""
+    return trouble.kind == "crash" and bool(_PEER_ERROR.search(trouble.message))
+
+
+def back_off_s(before: Budget, trouble: Trouble) -> float:
+    """No wait for a first fault, nor for a run that has got further since its last."""
+    if not before.restarts or trouble.step > before.step:
+        return 0
+    return min(_FIRST_BACK_OFF_S * 2 ** min(before.restarts - 1, 10), _LONGEST_BACK_OFF_S)

@@ -1,0 +1,67 @@
+"""What `outlast run` was asked to do."""
+
+import os
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ..storage.ledger import Rules
+from ..storage.patience import DEFAULT_SAVE_TIMEOUT_S
+
+DEFAULT_STEP_TIMEOUT_S = 300.0
+DEFAULT_START_TIMEOUT_S = 1800.0
+STDOUT, STDERR = 1, 2
+
+
+@dataclass(frozen=True)
+class Command:
+    kind: Literal["script", "module", "program"]
+    target: str
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self.target))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    # None stands for the default, which a script without a Trainer is not held to.
+    start_s: float | None = None
+    step_s: float | None = None
+    save_s: float = DEFAULT_SAVE_TIMEOUT_S
+    shutdown_s: float = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    log_dir: Path | None = None
+    # By local rank: STDOUT, STDERR, or both added together.
+    redirects: dict[int, int] = field(default_factory=dict)
+    tee: dict[int, int] = field(default_factory=dict)
+    shown_ranks: frozenset[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    command: Command
+    run_url: str
+    rules: Rules
+    ranks: int = 1
+    timeouts: Timeouts = Timeouts()
+    output: OutputSettings = field(default_factory=OutputSettings)
+    save_interval_s: float | None = None
+    memory_limit_bytes: int | None = None
+    cgroup_dir: Path | None = None
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = None
+    warm_start: bool = True
+    preload: tuple[str, ...] = ()
+    stop_signals: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGINT)
+    monitor_interval_s: float = 0.1
+    master_port: int = 0
+    rendezvous_id: str | None = None
+    role: str = "default"
+    event_log_handler: str = "null"
+    virtual_local_rank: bool = False

@@ -1,0 +1,85 @@
+"""A few shared words in which a rank shows its progress, for the agent to read from outside."""
+
+import mmap
+import os
+from enum import IntEnum
+
+
+class Phase(IntEnum):
+    STARTING = 0
+    # A script without a Trainer, seen through its optimizer's steps.
+    SCRIPT = 1
+    AWAITING_PLAN = 2
+    RESTORING = 3
+    # The first micro-batch of a size, which may start loader workers and compile.
+    WARMING_UP = 4
+    LOADING = 5
+    COMPUTING = 6
+    EXCHANGING = 7
+    UPDATING = 8
+    SAVING = 9
+    LOOP_BODY = 10
+    PAUSED = 11
+    AFTER_LOOP = 12
+    AWAITING_PEERS = 13
+
+    @property
+    def activity(self) -> str:
+        """Fits after "while"."""
+        spelled_out = {
+            Phase.SCRIPT: "running its script",
+            Phase.AWAITING_PLAN: "waiting for the next generation",
+            Phase.LOADING: "loading data",
+            Phase.EXCHANGING: "exchanging gradients",
+            Phase.LOOP_BODY: "in the loop's body",
+            Phase.AFTER_LOOP: "in the code after the loop",
+            Phase.AWAITING_PEERS: "waiting for its peers",
+        }
+        return spelled_out.get(self, self.name.lower().replace("_", " "))
+
+
+_PULSE, _MOVES, _PHASE, _STEP, _SIGNAL = range(5)
+_SIZE_BYTES = 40
+
+
+class Beacon:
+    def __init__(self, fd: int | None = None) -> None:
+        if fd is not None:
+            os.ftruncate(fd, _SIZE_BYTES)
+        self._words = memoryview(mmap.mmap(-1 if fd is None else fd, _SIZE_BYTES)).cast("q")
+
+    def show(self, phase: Phase, step: int | None = None) -> None:
+        words = self._words
+        words[_PHASE] = phase
+        if step is not None:
+            words[_STEP] = step
+        words[_MOVES] += 1
+        words[_PULSE] += 1
+
+    def show_alive(self) -> None:
+        """For a rank that waits on others: it has not moved, but it is not the one that is stuck."""
+        self._words[_PULSE] += 1
+
+    def show_signal(self, number: int) -> None:
+        self._words[_SIGNAL] = number
+
+    @property
+    def pulse(self) -> int:
+        return self._words[_PULSE]
+
+    @property
+    def moves(self) -> int:
+        return self._words[_MOVES]
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self._words[_PHASE])
+
+    @property
+    def step(self) -> int:
+        """The step that the rank is working on."""
+        return self._words[_STEP]
+
+    @property
+    def signal(self) -> int:
+        return self._words[_SIGNAL]

@@ -1,0 +1,64 @@
+"""Errors that are shown to the user as they are, and the exit codes that go with them."""
+
+import signal
+from enum import IntEnum
+
+from .redaction import redact
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    USAGE = 2
+    GAVE_UP = 70
+    PREEMPTED = 75
+    INTERRUPTED = 130
+
+    @classmethod
+    def for_signal(cls, number: int) -> "ExitCode":
+        return cls.INTERRUPTED if number == signal.SIGINT else cls.PREEMPTED
+
+
+class OutlastError(Exception):
+    """Says what happened, where, and what to do. A restart would not help."""
+
+    exit_code = ExitCode.GAVE_UP
+
+
+class UsageError(OutlastError):
+    """The command, the script or the set-up is wrong."""
+
+    exit_code = ExitCode.USAGE
+
+
+class GaveUp(OutlastError):
+    """Recovery has run out of things to try."""
+
+    def __init__(self, reason: str, traceback: str = "") -> None:
+        super().__init__(reason)
+        self.traceback = traceback
+
+
+def format_error(error: OutlastError) -> str:
+    """The user's own traceback comes last, where the eye goes first."""
+    text = "error: " + str(error).replace("\n", "\n       ") + "\n"
+    if isinstance(error, GaveUp) and error.traceback:
+        text += f"\nThe first failure was:\n{error.traceback.rstrip()}\n"
+    return redact(text)
+
+
+_OUT_OF_MEMORY_PHRASES = (
+    "can't allocate memory",
+    "DefaultCPUAllocator: not enough memory",
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "std::bad_alloc",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch has a class for a device's OOM only, and a plain RuntimeError for the rest.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_PHRASES)

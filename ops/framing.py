@@ -1,0 +1,36 @@
+"""Messages on a byte stream: a length, then MessagePack."""
+
+import struct
+from typing import Any
+
+import msgspec
+
+MAX_MESSAGE_BYTES = 256 * 1024**2
+_LENGTH = struct.Struct("<I")
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Unframer:
+    """Raises ValueError for bytes that are not messages of the given type."""
+
+    def __init__(self, message_type: Any) -> None:
+        self._decoder = msgspec.msgpack.Decoder(message_type)
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> list[Any]:
+        self._pending += data
+        messages = []
+        while len(self._pending) >= _LENGTH.size:
+            (length,) = _LENGTH.unpack_from(self._pending)
+            if length > MAX_MESSAGE_BYTES:
+                raise ValueError(f"a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}")
+            end = _LENGTH.size + length
+            if len(self._pending) < end:
+                break
+            messages.append(self._decoder.decode(self._pending[_LENGTH.size : end]))
+            del self._pending[:end]
+        return messages

@@ -1,0 +1,202 @@
+"""Everything that a rank and its agent say to each other.
+
+A rank that is not training is Ready. When all are, each gets a Plan, carries it out, and is Ready again.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A range of the data cursor, with `end` left out."""
+
+    start: int
+    end: int
+
+
+class Split(Struct, frozen=True):
+    """From `step` on, a micro-batch has at most `micro_size` samples."""
+
+    step: int
+    micro_size: int
+
+
+def micro_size_at(step: int, configured: int, splits: tuple[Split, ...]) -> int:
+    return min([configured, *(split.micro_size for split in splits if split.step <= step)])
+
+
+class Position(Struct, frozen=True):
+    """The label on a rank's state."""
+
+    timeline: int
+    step: int
+    cursor: int
+
+
+class Trouble(Struct, frozen=True, kw_only=True):
+    """Something that went wrong in the attempt at `step`."""
+
+    kind: Literal["crash", "hang", "oom", "nan", "poisoned", "diverged", "damaged", "peer"]
+    step: int
+    message: str
+    # The data of the attempt, and the starts of the micro-batches in it that were not finite.
+    batch: Span | None = None
+    suspects: tuple[int, ...] = ()
+    # For an OOM that smaller micro-batches could mend: the first step that may use them.
+    split_from: int | None = None
+    rank: int | None = None
+    traceback: str = ""
+    stack: str = ""
+    # Kept in a file of its own: every rank's stack for a hang, and memory figures for an OOM.
+    report: str = ""
+
+
+class Hello(Struct, frozen=True, tag=True, kw_only=True):
+    """A rank has entered a training loop."""
+
+    identity: dict[str, str]
+    # Such as "1000 steps": tells a loop that has ended from one that is to go further.
+    target: str
+    total_steps: int
+    micro_size: int
+    save_every: int
+    # The script's ranks cannot start one at a time, so a fault restarts them all.
+    lockstep: bool
+
+
+class Ready(Struct, frozen=True, tag=True, kw_only=True):
+    # None when the rank has no state yet, or is dirty.
+    position: Position | None
+    # The last step that peers can finish without this rank.
+    served_step: int
+    # Names the process group and how far it has got. It is kept if all ranks agree.
+    group_mark: str | None = None
+    trouble: Trouble | None = None
+    finished: bool = False
+
+
+class StepDone(Struct, frozen=True, tag=True):
+    step: int
+    loss: float
+
+
+class Restored(Struct, frozen=True, tag=True):
+    """A checkpoint has been read and loaded."""
+
+    step: int
+    files_from_memory: int
+
+
+class SaveDelayed(Struct, frozen=True, tag=True):
+    step: int
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """A box cut from a tensor, stored in one file under the tensor's name."""
+
+    file: str
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class TensorEntry(Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+
+
+class Contents(Struct, frozen=True):
+    """A whole snapshot, less the tensors' bytes."""
+
+    tree: bytes
+    tensors: dict[str, TensorEntry]
+
+
+class Extent(Struct, frozen=True):
+    """Where a file lies in a rank's shared memory."""
+
+    offset: int
+    size: int
+
+
+class Share(Struct, frozen=True, tag=True, kw_only=True):
+    """A rank's part of a snapshot is in its shared memory."""
+
+    position: Position
+    incident: bool
+    files: dict[str, Extent]
+    checksums: dict[str, int]
+    # From rank 0 only.
+    contents: Contents | None
+
+
+class Crashed(Struct, frozen=True, tag=True, kw_only=True):
+    """The script raised."""
+
+    message: str
+    traceback: str
+    out_of_memory: bool
+    # Set when no restart can help.
+    exit_code: int | None
+
+
+class CheckpointRef(Struct, frozen=True, kw_only=True):
+    folder: str
+    step: int
+    cursor: int
+    time: float
+    size: int
+    manifest_hash: str
+    permanent: bool = False
+
+
+class Plan(Struct, frozen=True, tag=True, kw_only=True):
+    """What a rank is to do in one generation. First it gets the state, then it does `action`."""
+
+    run_id: str
+    generation: int
+    rank: int = 0
+    world_size: int
+    keep_group: bool = False
+    position: Position
+    # `source` reads `checkpoint`, if there is one, and sends its state to `receivers`.
+    source: int = 0
+    receivers: tuple[int, ...] = ()
+    checkpoint: CheckpointRef | None = None
+    # Files of that checkpoint that are still in this node's memory, by path.
+    in_memory: dict[str, tuple[str, Extent]] = {}
+    action: Literal["train", "sync", "save", "save_incident", "finish", "exit"]
+    exit_code: int = 0
+    incident: Trouble | None = None
+    skips: tuple[Span, ...] = ()
+    splits: tuple[Split, ...] = ()
+    # Steps up to this one have been seen before.
+    furthest_step: int = 0
+    # Look for non-finite values at every step, to find where they begin.
+    careful: bool = False
+    uploading: bool = False
+    # A snapshot is owed once any of these steps is done.
+    saves_due: tuple[int, ...] = ()
+    # Some rank was replaced, so torch's default process group no longer reaches everyone.
+    stale_default_group: bool = False
+
+
+class Regroup(Struct, frozen=True, tag=True):
+    """Abandon any step beyond `after_step`, and be Ready."""
+
+    after_step: int = -1
+
+
+class SaveNow(Struct, frozen=True, tag=True):
+    """Take a snapshot, unless one beyond `last_step` is already on its way."""
+
+    last_step: int
+
+
+class Uploaded(Struct, frozen=True, tag=True):
+    """The shared memory is free for the next snapshot."""
+
+
+FromRank = Hello | Ready | StepDone | Restored | SaveDelayed | Share | Crashed
+ToRank = Plan | Regroup | SaveNow | Uploaded

@@ -1,0 +1,127 @@
+"""A checkpoint's folder: safetensors files, and a manifest that says what is where."""
+
+import re
+import time
+from collections.abc import Callable
+
+import msgspec
+import xxhash
+
+from ..ops.background import for_each
+from ..ops.errors import OutlastError
+from ..ops.messages import CheckpointRef, Contents, Position, TensorEntry
+from .record import FORMAT_VERSION
+from .store import Store
+
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 256 * 1024**2
+_FILE_NAME = re.compile(r"[\w-]{1,64}\.safetensors", re.ASCII)
+
+
+class Damaged(OutlastError):
+    """A checkpoint's file is missing, or is not what was written."""
+
+
+class FileEntry(msgspec.Struct, frozen=True):
+    size: int
+    hash: str
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+    timeline: int
+    step: int
+    cursor: int
+    files: dict[str, FileEntry]
+    tensors: dict[str, TensorEntry]
+    # The state, with names in place of its tensors.
+    tree: msgspec.Raw
+
+
+def describe(data: bytes) -> FileEntry:
+    return FileEntry(len(data), xxhash.xxh3_128_hexdigest(data))
+
+
+class Upload:
+    """Writes one snapshot to a new folder. After a failure, `attempt` goes on from where it stopped."""
+
+    def __init__(
+        self,
+        store: Store,
+        folder: str,
+        position: Position,
+        contents: Contents,
+        sources: dict[str, Callable[[], bytes]],
+    ) -> None:
+        self._store, self._folder = store, folder
+        self._position, self._contents = position, contents
+        self._sources = sources
+        self._written: dict[str, FileEntry] = {}
+
+    def attempt(self) -> CheckpointRef:
+        for_each(self._write, sorted(self._sources.keys() - self._written.keys()))
+        manifest = msgspec.json.encode(
+            Manifest(
+                format=FORMAT_VERSION,
+                timeline=self._position.timeline,
+                step=self._position.step,
+                cursor=self._position.cursor,
+                files=dict(sorted(self._written.items())),
+                tensors=self._contents.tensors,
+                tree=msgspec.Raw(self._contents.tree),
+            )
+        )
+        self._store.write(f"{self._folder}/{MANIFEST}", manifest)
+        return CheckpointRef(
+            folder=self._folder,
+            step=self._position.step,
+            cursor=self._position.cursor,
+            time=round(time.time(), 3),
+            size=len(manifest) + sum(entry.size for entry in self._written.values()),
+            manifest_hash=describe(manifest).hash,
+        )
+
+    def _write(self, name: str) -> None:
+        data = self._sources[name]()
+        self._store.write(f"{self._folder}/{name}", data)
+        self._written[name] = describe(data)
+
+
+def read_manifest(store: Store, ref: CheckpointRef) -> Manifest:
+    key = f"{ref.folder}/{MANIFEST}"
+    data = _read_checked(store, key, ref.manifest_hash)
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise Damaged(f"{store.url_of(key)} is larger than {MAX_MANIFEST_BYTES} bytes")
+    try:
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{store.url_of(key)} cannot be read: {error}") from None
+    used = {piece.file for entry in manifest.tensors.values() for piece in entry.pieces}
+    if not used <= manifest.files.keys() or not all(map(_FILE_NAME.fullmatch, manifest.files)):
+        raise Damaged(f"{store.url_of(key)} names a file outside its checkpoint")
+    return manifest
+
+
+def read_file(store: Store, ref: CheckpointRef, name: str, entry: FileEntry) -> bytes:
+    return _read_checked(store, f"{ref.folder}/{name}", entry.hash, entry.size)
+
+
+def verify(store: Store, ref: CheckpointRef) -> None:
+    """Reads every byte, and raises Damaged for the first that is wrong."""
+    files = read_manifest(store, ref).files
+
+    def check(name: str) -> None:
+        read_file(store, ref, name, files[name])
+
+    for_each(check, files)
+
+
+def _read_checked(store: Store, key: str, expected_hash: str, expected_size: int | None = None) -> bytes:
+    data = store.read(key)
+    if data is None:
+        raise Damaged(f"{store.url_of(key)} is missing")
+    if expected_size is not None and len(data) != expected_size:
+        raise Damaged(f"{store.url_of(key)} has {len(data)} bytes, not {expected_size}")
+    if describe(data).hash != expected_hash:
+        raise Damaged(f"{store.url_of(key)} does not match its checksum")
+    return data

@@ -1,0 +1,168 @@
+"""Enters what happens to a run in its record, and announces it as events."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..ops.errors import ExitCode, GaveUp
+from ..ops.events import Cause, Emit, clean_text
+from ..ops.messages import CheckpointRef, Hello, Position, Trouble
+from .ladders import Limits, decide
+from .record import Retention, Status, committed, with_fault, with_incident
+from .run import Run, changed_run_error
+
+DEFAULT_MAX_RESTARTS = 5
+_CAUSES: dict[str, Cause] = {"hang": "hang", "oom": "oom", "nan": "nan", "poisoned": "nan"}
+_ENDINGS: dict[ExitCode, tuple[Status, str]] = {
+    ExitCode.OK: ("finished", "finished"),
+    ExitCode.PREEMPTED: ("preempted", "preempted"),
+    ExitCode.INTERRUPTED: ("interrupted", "interrupted"),
+    ExitCode.USAGE: ("failed", "refused"),
+    ExitCode.GAVE_UP: ("failed", "gave_up"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    script: str
+    retention: Retention
+    max_restarts: int = DEFAULT_MAX_RESTARTS
+    accept_changes: bool = False
+
+
+class Ledger:
+    """The only editor of an open run's record. No method touches storage, and any thread may call them."""
+
+    def __init__(self, run: Run, rules: Rules, emit: Emit) -> None:
+        self.run = run
+        self.emit = emit
+        self.hello: Hello | None = None
+        # A batch that has been skipped, and is still to be saved.
+        self.incident: Trouble | None = None
+        # Text to be stored beside the incidents, by key.
+        self.reports: dict[str, str] = {}
+        self.faulted_at: float | None = None
+        self.rules = rules
+        self._damaged: set[str] = set()
+        self._reports_made = 0
+        self._lock = threading.Lock()
+
+    @property
+    def whole_checkpoints(self) -> list[CheckpointRef]:
+        return [ref for ref in self.run.record.checkpoints if ref.folder not in self._damaged]
+
+    @property
+    def saved_step(self) -> int | None:
+        whole = self.whole_checkpoints
+        return whole[-1].step if whole else None
+
+    @property
+    def has_unjournalled_decision(self) -> bool:
+        """Ranks must not act on these before storage has them. Counts of faults may lag."""
+        now, confirmed = self.run.record, self.run.confirmed
+        return any(getattr(now, f) != getattr(confirmed, f) for f in ("timeline", "skips", "splits", "ended"))
+
+    def greet(self, hello: Hello) -> None:
+        was, now = self.run.record.identity, hello.identity
+        differences = [
+            f"{name}: was {was.get(name, 'absent')}, now {now.get(name, 'absent')}"
+            for name in was | now
+            if was.get(name) != now.get(name)
+        ]
+        if was and differences and not self.rules.accept_changes:
+            raise changed_run_error(self.run.store, differences)
+        if was and differences and not self.hello:
+            self.emit("changes_accepted", self.saved_step or 0, changes="; ".join(differences))
+        self.hello = hello
+
+    def fault(self, trouble: Trouble, spend: bool = True) -> None:
+        """Raises GaveUp at the top of a ladder. Ranks that fail together spend the budget only once."""
+        cause = _CAUSES.get(trouble.kind, "crash")
+        step = trouble.step
+        trouble = replace(
+            trouble, message=clean_text(trouble.message), traceback=clean_text(trouble.traceback)
+        )
+        self.faulted_at = self.faulted_at or time.monotonic()
+        self.emit(
+            "fault",
+            step,
+            cause=cause,
+            rank=trouble.rank,
+            message=trouble.message,
+            report=self._file_report(cause, trouble),
+            traceback=trouble.traceback,
+            stack=trouble.stack,
+        )
+        limits = Limits(self.rules.max_restarts, self.hello.micro_size if self.hello else None)
+        with self._lock:
+            self.run.record = with_fault(self.run.record, cause)
+            if not spend:
+                return
+            decision = decide(self.run.record, trouble, limits, self.whole_checkpoints)
+            self.run.record = decision.record
+        if decision.rollback:
+            self.incident = None
+            self.emit("rollback", decision.rollback.step, from_step=step, timeline=decision.record.timeline)
+        if decision.skip:
+            self.emit("skip", step, start=decision.skip.start, end=decision.skip.end)
+        if decision.split:
+            self.emit("split", decision.split.step, micro_size=decision.split.micro_size)
+        if decision.save_incident:
+            self.incident = trouble
+
+    def preempted(self, step: int, message: str) -> None:
+        """Spends no budget."""
+        with self._lock:
+            self.run.record = with_fault(self.run.record, "preempted")
+        self.emit("fault", step, cause="preempted", message=message)
+
+    def pass_over(self, ref: CheckpointRef, reason: str) -> None:
+        # It stays in the record until the next commit, so that mended files can still be used.
+        self._damaged.add(ref.folder)
+        self.emit("checkpoint_damaged", ref.step, message=f"passing over a damaged checkpoint: {reason}")
+
+    def commit(self, ref: CheckpointRef, position: Position, incident: bool) -> bool:
+        """False for a snapshot from a timeline that has been abandoned since."""
+        assert self.hello
+        with self._lock:
+            record = self.run.record
+            if position.timeline != record.timeline:
+                return False
+            if incident:
+                self.run.record, self.incident = with_incident(record, ref.folder), None
+                return True
+            record = replace(
+                record,
+                checkpoints=tuple(self.whole_checkpoints),
+                identity=self.hello.identity,
+                script=self.rules.script,
+            )
+            self.run.record = committed(record, ref, self.rules.retention, self.hello.save_every)
+        return True
+
+    def end_loop(self, step: int) -> None:
+        assert self.hello
+        with self._lock:
+            record = self.run.record
+            if step == 0 and record.skips:
+                raise GaveUp("no step could be done: every batch was non-finite (NaN or infinity).")
+            self.run.record = replace(record, ended={**record.ended, self.hello.target: step})
+
+    def close(self, exit_code: ExitCode, step: int, reason: str = "") -> None:
+        status, kind = _ENDINGS[exit_code]
+        self.emit(kind, step, reason=reason)
+        earlier = self.run.earlier
+        if exit_code == ExitCode.USAGE and earlier.status != "running" and not self.run.has_committed:
+            status, reason = earlier.status, earlier.reason  # A mistyped command leaves the run as it was.
+        with self._lock:
+            self.run.record = replace(self.run.record, status=status, reason=clean_text(reason))
+
+    def _file_report(self, cause: Cause, trouble: Trouble) -> str | None:
+        if not trouble.report:
+            return None
+        self._reports_made += 1
+        key = f"incidents/{trouble.step:010}-{self.run.record.term}t{self._reports_made}-{cause}.txt"
+        self.reports[key] = f"{trouble.message}\n\n{trouble.report}"
+        return self.run.store.url_of(key)

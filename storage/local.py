@@ -1,0 +1,101 @@
+"""A run in a local folder. fsspec's local writes are neither atomic nor durable, so these are ours."""
+
+import contextlib
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from .store import StorageError, Store
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space, or lower --keep-last.",
+    errno.EDQUOT: "Free some space, or lower --keep-last.",
+    errno.ENOTDIR: "Part of that path is a file; name a folder.",
+    errno.EEXIST: "Part of that path is a file; name a folder.",
+}
+
+
+class LocalStore(Store):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.url = str(root)
+
+    def read(self, key: str) -> bytes | None:
+        with self._explained("read"), contextlib.suppress(FileNotFoundError):
+            return (self._root / key).read_bytes()
+        return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with self._staged(key, data) as staged:
+            staged.replace(self._root / key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        with self._staged(key, data) as staged:
+            try:
+                os.link(staged, self._root / key)
+            except FileExistsError:
+                return False
+        return True
+
+    def keys(self, folder: str) -> list[str]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, FileNotFoundError):
+                raise error
+
+        with self._explained("list"):
+            return sorted(
+                os.path.relpath(os.path.join(parent, name), self._root)
+                for parent, _, names in os.walk(self._root / folder, onerror=fail)
+                for name in names
+            )
+
+    def delete(self, key: str) -> None:
+        with self._explained("delete from"):
+            (self._root / key).unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        with self._explained("delete from"), contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self._root / folder)
+
+    @contextlib.contextmanager
+    def _staged(self, key: str, data: bytes) -> Iterator[Path]:
+        folder = (self._root / key).parent
+        staged = folder / f".{uuid.uuid4().hex}.partial"
+        with self._explained("write to"):
+            _make_folder(folder)
+            try:
+                with staged.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                yield staged
+            finally:
+                staged.unlink(missing_ok=True)
+            _sync_folder(folder)
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = _ADVICE.get(error.errno or 0, "Check the folder and its permissions.")
+            reason = (error.strerror or str(error)).lower()
+            raise StorageError(f"cannot {verb} {self.url}: {reason}.\n{advice}", refused=True) from error
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

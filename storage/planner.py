@@ -1,0 +1,153 @@
+"""Once every rank is Ready, works out whose state counts and what comes next."""
+
+import time
+
+from msgspec.structs import replace
+
+from ..ops.errors import ExitCode, OutlastError
+from ..ops.messages import CheckpointRef, Plan, Position, Ready, Restored, SaveDelayed, StepDone, Trouble
+from .ledger import Ledger
+
+# When ranks report different troubles in one generation, the first of these explains the rest.
+_PRECEDENCE = ("damaged", "poisoned", "oom", "nan", "peer")
+
+
+class Planner:
+    """Serves both the agent and a script run with plain `python`. It does no I/O."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.exit_code: ExitCode | None = None
+        self.generation = 0
+        self.step = ledger.saved_step or 0
+        self._ledger = ledger
+        self._furthest_step = self.step
+        self._reading: CheckpointRef | None = None
+        self._recovering_since: float | None = None
+        self._steps_redone = 0
+
+    def waits_for_upload(self, readies: list[Ready]) -> bool:
+        """Whether the plan depends on how the upload in flight ends. If not, an outage stops nothing."""
+        budget = self._ledger.run.record.budget
+        troubles = [ready.trouble for ready in readies if ready.trouble]
+        may_roll_back = any(
+            trouble.kind == "poisoned" or (trouble.kind == "nan" and trouble.batch == budget.nan_batch)
+            for trouble in troubles
+        )
+        position = self._furthest_intact(readies)
+        if may_roll_back or position is None or any(ready.finished for ready in readies):
+            return True
+        return self._action(position, in_step=True) != "train"
+
+    def absorb(self, readies: list[Ready], fault_is_known: bool) -> None:
+        """Call once for each set of reports. Ranks that met the same fault count as one."""
+        troubles = [ready.trouble for ready in readies if ready.trouble]
+        worst: Trouble | None = min(troubles, key=lambda t: _PRECEDENCE.index(t.kind), default=None)
+        if worst and worst.kind == "damaged":
+            assert self._reading
+            self._ledger.pass_over(self._reading, worst.message)
+        elif worst and not (worst.kind == "peer" and fault_is_known):
+            self._ledger.fault(worst)
+        for ready in readies:
+            if ready.finished and ready.position and self._is_current(ready.position):
+                self._ledger.end_loop(ready.position.step)
+
+    def plan(self, readies: list[Ready], uploading_step: int | None) -> Plan:
+        """Rank 0's plan. It changes nothing until `issue` is called with it."""
+        record = self._ledger.run.record
+        position, checkpoint = self._furthest_intact(readies), None
+        holders = [rank for rank, ready in enumerate(readies) if position and ready.position == position]
+        if position is None:
+            checkpoint = self._checkpoint_to_resume()
+            step, cursor = (checkpoint.step, checkpoint.cursor) if checkpoint else (0, 0)
+            position = Position(record.timeline, step, cursor)
+        action = self._action(position, in_step=len(holders) == len(readies))
+        if self.exit_code and not holders:
+            action = "exit"
+        marks = {ready.group_mark for ready in readies}
+        return Plan(
+            run_id=record.run_id,
+            generation=self.generation + 1,
+            world_size=len(readies),
+            keep_group=len(marks) == 1 and None not in marks,
+            position=position,
+            source=(holders or [0])[0],
+            receivers=tuple(rank for rank in range(len(readies)) if rank not in (holders or [0])),
+            checkpoint=checkpoint,
+            action=action,  # type: ignore[arg-type]
+            exit_code=self.exit_code or 0,
+            incident=self._ledger.incident and replace(self._ledger.incident, traceback=""),
+            skips=record.skips,
+            splits=record.splits,
+            furthest_step=self._furthest_step,
+            careful=bool(record.budget.rollbacks or record.budget.nan_batch),
+            uploading=uploading_step is not None,
+            saves_due=self._saves_due(uploading_step),
+        )
+
+    def issue(self, plan: Plan) -> None:
+        self.generation, self._reading = plan.generation, plan.checkpoint
+        if plan.action == "exit":
+            return
+        self._steps_redone += max(0, self.step - plan.position.step)
+        self.step = plan.position.step
+        self._recovering_since = self._recovering_since or self._ledger.faulted_at
+        self._ledger.faulted_at = None
+
+    def step_done(self, done: StepDone) -> None:
+        self.step = done.step
+        self._furthest_step = max(self._furthest_step, done.step)
+        if self._recovering_since:
+            seconds = round(time.monotonic() - self._recovering_since, 3)
+            self._ledger.emit("recovered", done.step, seconds=seconds, steps_redone=self._steps_redone)
+        self._recovering_since, self._steps_redone = None, 0
+
+    def restored(self, restored: Restored) -> None:
+        assert self._reading
+        url = self._ledger.run.store.url_of(self._reading.folder)
+        self._ledger.emit("restored", restored.step, url=url, files_from_memory=restored.files_from_memory)
+
+    def save_delayed(self, delayed: SaveDelayed) -> None:
+        message = "the last snapshot is still being uploaded; training goes on, and this one waits"
+        self._ledger.emit("save_delayed", delayed.step, message=message)
+
+    def _is_current(self, position: Position) -> bool:
+        return position.timeline == self._ledger.run.record.timeline
+
+    def _furthest_intact(self, readies: list[Ready]) -> Position | None:
+        intact = [ready.position for ready in readies if ready.position and self._is_current(ready.position)]
+        return max(intact, key=lambda position: position.step, default=None)
+
+    def _checkpoint_to_resume(self) -> CheckpointRef | None:
+        whole, run = self._ledger.whole_checkpoints, self._ledger.run
+        if run.record.checkpoints and not whole:
+            raise OutlastError(
+                f"every checkpoint of {run.store.url} is damaged, so there is no whole one to resume from.\n"
+                f"Nothing was deleted. See which files with: outlast verify {run.store.url}"
+            )
+        return whole[-1] if whole else None
+
+    def _action(self, position: Position, in_step: bool) -> str:
+        ledger = self._ledger
+        assert ledger.hello
+        unsaved = ledger.saved_step != position.step
+        ended_at = ledger.run.record.ended.get(ledger.hello.target)
+        if self.exit_code:
+            return "save" if unsaved else "exit"
+        if ended_at is not None and position.step >= ended_at:
+            # No rank leaves while a peer may still need its state.
+            return "save" if unsaved else "finish" if in_step else "sync"
+        if ledger.saved_step is None:
+            return "save"
+        return "save_incident" if ledger.incident and ledger.incident.step == position.step + 1 else "train"
+
+    def _saves_due(self, uploading_step: int | None) -> tuple[int, ...]:
+        ledger = self._ledger
+        assert ledger.hello
+        every, budget = ledger.hello.save_every, ledger.run.record.budget
+        last = max(ledger.saved_step or 0, uploading_step or 0)
+        regular = (last // every + 1) * every
+        # Only a commit refills the budget, so a run that is getting on proves it before the budget is gone.
+        running_low = budget.restarts >= max(1, ledger.rules.max_restarts - 1) or budget.ooms > 1
+        if (running_low or budget.rollbacks > 1) and budget.step >= last:
+            return (regular, budget.step + 1)
+        return (regular,)

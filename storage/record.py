@@ -1,0 +1,112 @@
+"""The run record: all that is decided about a run. Each journal entry holds the whole of it."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..ops.messages import CheckpointRef, Span, Split
+
+FORMAT_VERSION = 1
+KEPT_INCIDENTS = 10
+# The term is in the name so that a later one can tell uploads that will never be committed.
+SNAPSHOT_FOLDER = re.compile(r"(?:checkpoints|incidents)/\d{1,19}-(?P<term>\d{1,19})t[0-9a-f]{8}")
+
+Status = Literal["running", "finished", "preempted", "interrupted", "failed"]
+
+
+class Retention(Struct, frozen=True):
+    keep_last: int = 3
+    keep_every: int | None = None
+
+
+class Budget(Struct, frozen=True, kw_only=True):
+    """What recovery has spent since the last progress, which is a commit beyond `step`."""
+
+    step: int = 0
+    restarts: int = 0
+    first_traceback: str = ""
+    ooms: int = 0
+    oom_step: int | None = None
+    rollbacks: int = 0
+    rollback_step: int = 0
+    # The last batch that was not finite, and those skipped in a row before it at the same step.
+    nan_batch: Span | None = None
+    nan_step: int | None = None
+    skipped_in_a_row: tuple[Span, ...] = ()
+
+
+class RunRecord(Struct, frozen=True, kw_only=True):
+    run_id: str
+    term: int = 0
+    status: Status = "running"
+    reason: str = ""
+    script: str = ""
+    identity: dict[str, str] = {}
+    timeline: int = 0
+    # Oldest first.
+    checkpoints: tuple[CheckpointRef, ...] = ()
+    # Left behind by a rollback: never resumed, and deleted once the new timeline commits.
+    abandoned: tuple[CheckpointRef, ...] = ()
+    incidents: tuple[str, ...] = ()
+    skips: tuple[Span, ...] = ()
+    splits: tuple[Split, ...] = ()
+    # The step at which each loop ended, by its target. `break` can end one short of that.
+    ended: dict[str, int] = {}
+    budget: Budget = Budget()
+    faults: dict[str, int] = {}
+
+    def folders(self) -> set[str]:
+        return {ref.folder for ref in (*self.checkpoints, *self.abandoned)} | set(self.incidents)
+
+
+def reopened(record: RunRecord) -> RunRecord:
+    """The record at the start of a new term."""
+    if record.status == "failed":
+        # Someone has looked at it and started it again. What was tried in vain should not bind them.
+        last = record.checkpoints[-1] if record.checkpoints else None
+        step, cursor = (last.step, last.cursor) if last else (0, 0)
+        record = replace(
+            record,
+            budget=Budget(),
+            skips=tuple(skip for skip in record.skips if skip.start < cursor),
+            splits=tuple(split for split in record.splits if split.step <= step),
+        )
+    if record.status == "finished":
+        record = replace(record, budget=Budget())
+    return replace(record, term=record.term + 1, status="running", reason="")
+
+
+def committed(record: RunRecord, new: CheckpointRef, retention: Retention, save_every: int) -> RunRecord:
+    earlier = [ref for ref in record.checkpoints if ref.step < new.step]
+    if retention.keep_every and earlier:
+        # By step and not by count, so that an extra save at a preemption does not shift the pattern.
+        period = retention.keep_every * save_every
+        new = replace(new, permanent=new.step // period > earlier[-1].step // period)
+    refs = [*earlier, new]
+    recent = refs[-retention.keep_last :]
+    return replace(
+        record,
+        checkpoints=tuple(ref for ref in refs if ref.permanent or ref in recent),
+        abandoned=(),
+        budget=Budget() if new.step > record.budget.step else record.budget,
+    )
+
+
+def rolled_back(record: RunRecord, to: CheckpointRef) -> RunRecord:
+    return replace(
+        record,
+        timeline=record.timeline + 1,
+        ended={target: step for target, step in record.ended.items() if step <= to.step},
+        checkpoints=tuple(ref for ref in record.checkpoints if ref.step <= to.step),
+        abandoned=(*record.abandoned, *(ref for ref in record.checkpoints if ref.step > to.step)),
+    )
+
+
+def with_incident(record: RunRecord, folder: str) -> RunRecord:
+    return replace(record, incidents=(*record.incidents, folder)[-KEPT_INCIDENTS:])
+
+
+def with_fault(record: RunRecord, cause: str) -> RunRecord:
+    return replace(record, faults={**record.faults, cause: record.faults.get(cause, 0) + 1})

@@ -1,0 +1,88 @@
+"""Forms and disposes of the gloo or NCCL connections of one generation."""
+
+import concurrent.futures
+import json
+import os
+import signal
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..ops.background import in_background
+from ..ops.messages import Plan
+from . import sockets
+
+_FORMING_TIMEOUT = timedelta(minutes=2)
+# The agent decides what a hang is, so collectives have no limit of their own.
+_COLLECTIVE_TIMEOUT = timedelta(days=20)
+_ABORT_TIMEOUT_S = 10
+_NCCL_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+_disposals: list[concurrent.futures.Future[None]] = []
+
+
+@dataclass
+class Backend:
+    """Apart from torch's default group, so that forming one can be given up half-way."""
+
+    handle: Any
+    is_nccl: bool
+    connections: set[sockets.Connection] = field(default_factory=set)
+
+
+def form(plan: Plan, device: torch.device) -> Backend:
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    client = dist.TCPStore(*address, timeout=_FORMING_TIMEOUT)
+    store = dist.PrefixStore(f"outlast/{plan.generation}", client)
+    return _form_nccl(store, plan, device) if device.type == "cuda" else _form_gloo(store, plan)
+
+
+def _form_gloo(store: dist.Store, plan: Plan) -> Backend:
+    before = sockets.open_connections()
+    handle: Any = dist.ProcessGroupGloo(store, plan.rank, plan.world_size, _FORMING_TIMEOUT)  # type: ignore
+    handle.set_timeout(_COLLECTIVE_TIMEOUT)
+    # Another thread of the script may have connected meanwhile. Ours are those whose far end a peer has.
+    new = sockets.open_connections() - before
+    store.set(f"connections/{plan.rank}", json.dumps([[each.local, each.remote] for each in new]))
+    lists = store.multi_get([f"connections/{rank}" for rank in range(plan.world_size)])
+    far_ends = {(remote, local) for listed in lists for local, remote in json.loads(listed)}
+    return Backend(handle, False, {each for each in new if (each.local, each.remote) in far_ends})
+
+
+def _form_nccl(store: dist.Store, plan: Plan, device: torch.device) -> Backend:
+    nccl: Any = dist.ProcessGroupNCCL  # type: ignore
+    torch.cuda.set_device(device)
+    # By default NCCL's watchdog kills a rank whose peer has died. 2 has it abort the communicator only.
+    was = os.environ.get(_NCCL_ERROR_HANDLING, "1")
+    os.environ[_NCCL_ERROR_HANDLING] = "2"
+    try:
+        handle = nccl(store, plan.rank, plan.world_size, _COLLECTIVE_TIMEOUT)
+    finally:
+        os.environ[_NCCL_ERROR_HANDLING] = was
+    # NCCL connects at the first collective, and that should block this thread and not the main one.
+    handle.allreduce([torch.zeros(1, device=device)]).wait()
+    return Backend(handle, True)
+
+
+def dispose(backend: Backend, broken: bool) -> None:
+    if backend.is_nccl:
+        try:
+            in_background(backend.handle.abort).result(_ABORT_TIMEOUT_S)
+        except Exception:
+            os.kill(os.getpid(), signal.SIGKILL)  # The device is stuck, and the agent forks a fresh rank.
+    elif broken:
+        sockets.cut(backend.connections)
+
+    # Destroying a group waits for its pending collectives.
+    def drop() -> None:
+        backend.handle = None
+
+    _disposals[:] = [*(each for each in _disposals if not each.done()), in_background(drop)]
+
+
+def await_disposals(timeout_s: float) -> None:
+    """A thread that is still inside torch when the interpreter exits can abort the process."""
+    concurrent.futures.wait(_disposals, timeout_s)

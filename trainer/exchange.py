@@ -1,0 +1,39 @@
+"""Finishes the tree across ranks: each sums one slice of everyone's subtrees, then all gather the slices."""
+
+import torch
+
+from .group import Group
+from .tree import TreeSum, leaves_of, subtrees
+
+BUCKET_BYTES = 32 * 1024**2
+
+
+@torch.no_grad()
+def finish_sum(group: Group, own: TreeSum, leaves: int, length: int, dtype: torch.dtype) -> torch.Tensor:
+    world_size = group.world_size
+    if world_size == 1:
+        return own.total()
+    nodes_by_rank = [subtrees(leaves_of(rank, world_size, leaves)) for rank in range(world_size)]
+    nodes = [node for of_rank in nodes_by_rank for node in of_rank]
+    partials = own.partials()
+    total = partials[0] if partials else torch.empty(length, dtype=dtype, device=group.device)
+
+    # What a rank receives at once stays within a bucket, however many subtrees there are.
+    bucket = max(1, BUCKET_BYTES // (dtype.itemsize * len(nodes))) * world_size
+    for start in range(0, length, bucket):
+        result = total[start : start + bucket].view(world_size, -1)
+        width = result.shape[1]
+        parts = [partial[start : start + bucket].view(world_size, width) for partial in partials]
+        outgoing = torch.stack(parts, dim=1) if len(parts) > 1 else parts[0] if parts else total[:0]
+        incoming = total.new_empty(len(nodes), width)
+        group.all_to_all(
+            incoming.view(-1),
+            outgoing.view(-1),
+            [len(of_rank) * width for of_rank in nodes_by_rank],
+            [len(parts) * width] * world_size,
+        )
+        tree = TreeSum()
+        for node, row in zip(nodes, incoming, strict=True):
+            tree.add(node, row)
+        group.all_gather(result, tree.total())
+    return total

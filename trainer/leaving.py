@@ -1,0 +1,21 @@
+"""Tells `break` from an exception in a loop's body. A generator sees GeneratorExit for both."""
+
+import dis
+import inspect
+from types import FrameType
+
+# `break`, `return` and the end of an islice drop the iterator with one of these.
+# An exception in the body is raised by some other instruction.
+_DROPS_ITERATOR = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+
+
+def left_on_purpose(frame: FrameType | None) -> bool:
+    """`frame` is the caller of the generator that is being closed."""
+    while frame:
+        if dis.opname[frame.f_code.co_code[frame.f_lasti]] in _DROPS_ITERATOR:
+            return True
+        # A wrapper such as tqdm is a generator that is itself being closed, so ask its caller.
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return False
+        frame = frame.f_back
+    return False

@@ -1,0 +1,100 @@
+"""A rank's line to whoever makes its plans: the agent, or under plain `python` the rank itself."""
+
+import math
+import os
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+
+from ..ops.beacon import Beacon, Phase
+from ..ops.framing import Unframer
+from ..ops.messages import FromRank, Plan, Ready, Regroup, SaveNow, Share, ToRank, Uploaded
+from ..ops.tether import RUN_ID_VARIABLE, RUN_URL_VARIABLE, Tether
+
+
+class Abandoned(Exception):
+    """A new generation has been called, so the work in hand is dropped."""
+
+
+class Link(ABC):
+    def __init__(self, beacon: Beacon, slot_fd: int, url: str, run_id: str) -> None:
+        self.beacon, self.slot_fd = beacon, slot_fd
+        self.url, self.run_id = url, run_id
+        self.slot_is_free = threading.Event()
+        self.snapshot_time = -math.inf
+        self._snapshot_step = -1
+        self._save_requested_after = -math.inf
+        self._last_step_allowed = math.inf
+
+    @property
+    def save_is_requested(self) -> bool:
+        return self._save_requested_after >= self._snapshot_step
+
+    def check(self) -> None:
+        if self.beacon.step > self._last_step_allowed:
+            raise Abandoned
+
+    def hand_over(self, share: Share) -> None:
+        self.slot_is_free.clear()
+        self.snapshot_time, self._snapshot_step = time.monotonic(), share.position.step
+        self.send(share)
+
+    def _receive(self, message: ToRank) -> None:
+        match message:
+            case Plan():
+                self._last_step_allowed, self._snapshot_step = math.inf, -1
+                self._save_requested_after = -math.inf
+                (self.slot_is_free.clear if message.uploading else self.slot_is_free.set)()
+            case Regroup():
+                self._last_step_allowed = min(self._last_step_allowed, message.after_step)
+            case SaveNow():
+                self._save_requested_after = message.last_step
+            case Uploaded():
+                self.slot_is_free.set()
+
+    @abstractmethod
+    def send(self, message: FromRank) -> None: ...
+
+    @abstractmethod
+    def next_plan(self, ready: Ready) -> Plan: ...
+
+    @abstractmethod
+    def on_signal(self, number: int) -> None:
+        """Runs inside a signal handler."""
+
+    def leave(self, error: BaseException | None) -> None:  # noqa: B027
+        """The loop is over, with this error if it raised."""
+
+
+class AgentLink(Link):
+    def __init__(self, tether: Tether) -> None:
+        super().__init__(
+            tether.beacon, tether.slot_fd, os.environ[RUN_URL_VARIABLE], os.environ[RUN_ID_VARIABLE]
+        )
+        self._tether = tether
+        self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, name="outlast-link", daemon=True).start()
+
+    def send(self, message: FromRank) -> None:
+        self._tether.send(message)
+
+    def next_plan(self, ready: Ready) -> Plan:
+        self.beacon.show(Phase.AWAITING_PLAN)
+        self.send(ready)
+        while True:
+            try:
+                return self._plans.get(timeout=0.05)
+            except queue.Empty:
+                self.beacon.show_alive()
+
+    def on_signal(self, number: int) -> None:
+        self.beacon.show_signal(number)
+
+    def _listen(self) -> None:
+        unframer = Unframer(ToRank)
+        while data := self._tether.channel.recv(1 << 16):
+            for message in unframer.feed(data):
+                self._receive(message)
+                if isinstance(message, Plan):
+                    self._plans.put(message)

@@ -1,0 +1,167 @@
+"""Under plain `python` there is no agent, so the one rank plans for itself and writes its own checkpoints."""
+
+import concurrent.futures
+import functools
+import os
+import signal
+import sys
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from ..ops.background import in_background
+from ..ops.beacon import Beacon
+from ..ops.errors import ExitCode, OutlastError, UsageError, format_error
+from ..ops.events import new_event
+from ..ops.logs import Log
+from ..ops.messages import (
+    FromRank,
+    Hello,
+    Plan,
+    Ready,
+    Regroup,
+    Restored,
+    SaveDelayed,
+    Share,
+    StepDone,
+    Uploaded,
+)
+from ..ops.quantities import parse_count, parse_duration, parse_switch
+from ..ops.tether import RUN_URL_VARIABLE
+from ..storage.eventlog import EventLog
+from ..storage.ledger import Ledger, Rules
+from ..storage.patience import DEFAULT_SAVE_TIMEOUT_S
+from ..storage.planner import Planner
+from ..storage.record import Retention
+from ..storage.run import Run
+from ..storage.scribe import Scribe
+from ..storage.slot import new_slot
+from ..storage.urls import default_url, open_store
+from .link import Link
+
+
+class SoloLink(Link):
+    def __init__(self, run_url: str | os.PathLike[str] | None) -> None:
+        script = os.path.basename(sys.argv[0]).lstrip("-") or "interactive"
+        store = open_store(run_url or os.environ.get(RUN_URL_VARIABLE) or default_url(script))
+        rules = Rules(
+            script=script,
+            accept_changes=_setting("ACCEPT_CHANGES", parse_switch, False),
+            retention=Retention(
+                _setting("KEEP_LAST", lambda text: parse_count(text, 1), Retention().keep_last),
+                _setting("KEEP_EVERY", lambda text: parse_count(text, 1), None),
+            ),
+        )
+        self._timeout_s = _setting("SAVE_TIMEOUT", parse_duration, DEFAULT_SAVE_TIMEOUT_S)
+        run = Run.open(store, script, rules.accept_changes)
+        super().__init__(Beacon(), new_slot(), store.url, run.record.run_id)
+        weakref.finalize(self, os.close, self.slot_fd)
+        self._log, self._events = Log(), EventLog(store, run.record.term)
+        self._ledger = Ledger(run, rules, self._emit)
+        self._planner = Planner(self._ledger)
+        self._scribe = Scribe(self._ledger, self._events, count_failure=lambda: None)
+        self._upload: tuple[int, Future[Any]] | None = None
+        self._catching_up = in_background(lambda: None)
+        self._emit("started", self._planner.step, url=store.url, run_id=self.run_id, term=run.record.term)
+
+    def send(self, message: FromRank) -> None:
+        match message:
+            case Hello():
+                self._ledger.greet(message)
+            case StepDone():
+                self._planner.step_done(message)
+                self._uploading_step()
+            case Restored():
+                self._planner.restored(message)
+            case SaveDelayed():
+                self._planner.save_delayed(message)
+            case Share():
+                upload = self._scribe.save([(message, self.slot_fd)])
+                self._upload = (message.position.step, upload)
+                upload.add_done_callback(self._uploaded)
+
+    def next_plan(self, ready: Ready) -> Plan:
+        if self._upload and self._planner.waits_for_upload([ready]):
+            self._await(self._upload[1])
+        self._planner.absorb([ready], fault_is_known=False)
+        while True:
+            if self._upload and self._planner.waits_for_upload(
+                [Ready(position=ready.position, served_step=0)]
+            ):
+                self._await(self._upload[1])
+            if self._ledger.has_unjournalled_decision:
+                self._await(self._scribe.journal())
+            exit_code = self._planner.exit_code
+            plan = self._planner.plan([ready], self._uploading_step())
+            self._receive(plan)
+            if self._uploading_step() is None:
+                self._receive(Uploaded())
+            if exit_code == self._planner.exit_code:  # Else a signal came meanwhile.
+                self._planner.issue(plan)
+                return plan
+
+    def on_signal(self, number: int) -> None:
+        if self._planner.exit_code and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._planner.exit_code = self._planner.exit_code or ExitCode.for_signal(number)
+        self._receive(Regroup(self.beacon.step))
+
+    def leave(self, error: BaseException | None) -> None:
+        if self._upload:
+            concurrent.futures.wait([self._upload[1]], self._timeout_s if error is None else 10)
+        step, exit_code = self._planner.step, self._planner.exit_code
+        if exit_code == ExitCode.PREEMPTED:
+            self._ledger.preempted(step, "the process was told to stop")
+        if error and not exit_code:
+            code = error.exit_code if isinstance(error, OutlastError) else ExitCode.GAVE_UP
+            self._ledger.close(code, step, str(error) or type(error).__name__)
+        else:
+            self._ledger.close(exit_code or ExitCode.OK, step)
+        self._scribe.finish(timeout_s=10)
+
+    def _emit(self, kind: str, step: int, **details: Any) -> None:
+        event = new_event(kind, step, **details)
+        self._log.event(event)
+        self._events.add(event)
+
+    def _uploaded(self, upload: Future[Any]) -> None:
+        if self._upload and self._upload[1] is upload:
+            self._receive(Uploaded())
+        if self._catching_up.done():
+            self._catching_up = in_background(self._scribe.catch_up)
+
+    def _uploading_step(self) -> int | None:
+        """Raises what the last upload raised."""
+        if self._upload and self._upload[1].done():
+            self._upload[1].result()
+            return None
+        return self._upload[0] if self._upload else None
+
+    def _await(self, future: Future[Any]) -> None:
+        try:
+            future.result(self._timeout_s)
+        except concurrent.futures.TimeoutError:
+            raise self._scribe.timed_out(self._timeout_s) from None
+
+
+@functools.cache
+def explain_errors() -> None:
+    """An uncaught error of ours ends the script with the message and exit code that `outlast run` gives."""
+    earlier = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if not isinstance(error, OutlastError) or hasattr(sys, "ps1"):
+            return earlier(kind, error, traceback)
+        sys.stderr.write(format_error(error))
+        sys.exit(error.exit_code)
+
+    sys.excepthook = hook
+
+
+def _setting(name: str, parse: Callable[[str], Any], default: Any) -> Any:
+    text = os.environ.get(f"OUTLAST_{name}")
+    try:
+        return parse(text) if text else default
+    except ValueError as error:
+        raise UsageError(f"OUTLAST_{name}: {error}.") from None

@@ -1,0 +1,70 @@
+"""The first call of a training script: device, process group and seed."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from ..ops.errors import UsageError
+from ..ops.tether import LAZY_GLOO_VARIABLE, tether
+from .results import require_count
+from .seeding import seed_all
+
+_seed = 0
+
+
+def init(seed: int = 0) -> torch.device:
+    """Picks this rank's device, makes or adopts the default process group, and seeds all ranks alike.
+
+    Calling it again seeds again, and changes nothing else.
+    """
+    global _seed
+    _seed = require_count("seed", seed, least=0) % 2**64
+    device = _pick_device()
+    if tether() and "OMP_NUM_THREADS" not in os.environ:
+        # Several ranks get one thread each, and another thread count would give a lone rank other bits.
+        torch.set_num_threads(1)
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
+            dist.init_process_group(backend)
+        else:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    seed_all(_seed, device)
+    return device
+
+
+def run_seed() -> int:
+    return _seed
+
+
+def _pick_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # cuBLAS reads this at its first call, and is not deterministic without it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(
+            f"local rank {index} has no GPU: this node shows {count}.\n"
+            'Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def end_lazy_start() -> None:
+    """Groups made from here on include all ranks, and all must connect in the same way."""
+    os.environ.pop(LAZY_GLOO_VARIABLE, None)
+
+
+def renew_default_group(generation: int) -> None:
+    """Lets the code after the loop use collectives, although ranks were replaced during it."""
+    if dist.is_initialized():
+        backend, rank, world_size = dist.get_backend_config(), dist.get_rank(), dist.get_world_size()
+        backend = dist.get_backend() if dist.get_backend() in ("gloo", "nccl") else backend
+        dist.destroy_process_group()
+        client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        store = dist.PrefixStore(f"outlast/{generation}/default", client)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)

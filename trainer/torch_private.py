@@ -1,0 +1,23 @@
+"""Every private name of torch that a rank relies on."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# torch.compile puts this into the names of a wrapped module's parameters.
+COMPILED_PREFIX = "_orig_mod."
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Goes up with each in-place change."""
+    return tensor._version
+
+
+def default_group_was_used() -> bool:
+    if not dist.is_initialized():
+        return False
+    world: Any = dist.group.WORLD
+    backends = [world._get_backend(device) for device in world._device_types]
+    made_more_groups = dist.get_pg_count() > 1
+    return made_more_groups or any(backend._get_sequence_number_for_group() for backend in backends)

@@ -1,0 +1,54 @@
+"""The fixed binary tree over which gradients are summed.
+
+Its leaves are the micro-batches, and its nodes are runs of 2^k leaves that start at a multiple of 2^k.
+What is left when no more of those can be made is added from the right. Whichever rank adds a pair, it is
+the same pair, so the sum has the same bits.
+"""
+
+from typing import Any
+
+
+def leaves_of(rank: int, world_size: int, leaves: int) -> range:
+    """Rank 0 always has the first leaf."""
+    each, extra = divmod(leaves, world_size)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+def subtrees(leaves: range) -> list[range]:
+    """The largest nodes that together cover these leaves."""
+    nodes, start = [], leaves.start
+    while start < leaves.stop:
+        size = 1
+        while start % (2 * size) == 0 and start + 2 * size <= leaves.stop:
+            size *= 2
+        nodes.append(range(start, start + size))
+        start += size
+    return nodes
+
+
+class TreeSum:
+    """Takes nodes from left to right, and adds in place as soon as two are siblings."""
+
+    def __init__(self) -> None:
+        self._stack: list[tuple[range, Any]] = []
+
+    def add(self, node: range, value: Any) -> None:
+        while self._stack:
+            left_node, left = self._stack[-1]
+            if len(left_node) != len(node) or left_node.start % (2 * len(node)):
+                break
+            self._stack.pop()
+            left += value
+            node, value = range(left_node.start, node.stop), left
+        self._stack.append((node, value))
+
+    def partials(self) -> list[Any]:
+        return [value for _, value in self._stack]
+
+    def total(self) -> Any:
+        *lefts, total = self.partials()
+        for left in reversed(lefts):
+            left += total
+            total = left
+        return total

@@ -29,7 +29,7 @@ class _Outcome:
 
 
 def main(parser: Parser, argv: list[str]) -> int:
-    parser.add_argument("--steps", default="1000", metavar="N", help="steps in each of the two runs")
+    parser.add_argument("--steps", default="400", metavar="N", help="steps in each of the two runs")
     try:
         steps = parse_count(parser.parse_args(argv).steps, least=40)
     except ValueError as error:

@@ -31,7 +31,7 @@ _REPEAT_SAVE_REQUEST_S = 1
 
 class Coordinator:
     def __init__(self, settings: Settings, node: Node, ledger: Ledger, scribe: Scribe, now: float) -> None:
-        self.planner = Planner(ledger)
+        self.planner = Planner(ledger, settings.timeouts.save_s)
         self.snapshots = Snapshots(scribe, node.wake, now)
         self.plan: Plan | None = None
         self.loss: float | None = None
@@ -50,6 +50,7 @@ class Coordinator:
         self._lockstep = False
         self._some_replaced = False
         self._a_rank_left = False
+        self._first_ready: Ready | None = None
 
     @property
     def is_training(self) -> bool:
@@ -69,6 +70,7 @@ class Coordinator:
                 self._greet(rank, message)
             case Ready() if rank in self._in_loop:
                 self._in_loop[rank] = message
+                self._first_ready = self._first_ready or message
                 self._regroup(message.served_step)
             case StepDone():
                 self.loss = message.loss
@@ -96,6 +98,8 @@ class Coordinator:
 
     def holding_up_the_stop(self) -> list[Rank]:
         """Ranks that the last save can do without, because another is ready to make it."""
+        if self.plan and self.plan.exit_code:  # The last save is under way, and a slow rank is needed for it.
+            return [rank for rank in self._in_loop if rank.is_stopped()]
         self._regroup()
         can_save = any(ready and ready.position for ready in self._in_loop.values())
         return [rank for rank, ready in self._in_loop.items() if can_save and ready is None]
@@ -142,6 +146,7 @@ class Coordinator:
         if self._is_waiting_for_upload(readies, now):
             return
         self.planner.absorb(readies, fault_is_known=self._is_fault_known())
+        self._a_rank_left = False
         for rank, ready in zip(members, readies, strict=True):
             self._in_loop[rank] = replace(ready, trouble=None, finished=False)
         readies = self._readies(members)
@@ -159,7 +164,7 @@ class Coordinator:
         )
         self.planner.issue(plan)
         self.snapshots.start_generation(plan.position.step)
-        self.plan, self._members = plan, members
+        self.plan, self._members, self._first_ready = plan, members, None
         self._has_trained_together = True
         for number, rank in enumerate(members):
             rank.send(replace(plan, rank=number))
@@ -168,7 +173,10 @@ class Coordinator:
             self.start_over()
 
     def _is_fault_known(self) -> bool:
-        """Whether a failed collective is explained by a rank that is known to have gone."""
+        """Whether a failed collective is only the echo of a rank that died or that regrouped first."""
+        trouble = self._first_ready and self._first_ready.trouble
+        if not (trouble and trouble.kind == "peer"):
+            return True
         gone = any(rank not in self._in_loop for rank in self._members)
         return gone or self._ledger.faulted_at is not None or self.planner.exit_code is not None
 

@@ -55,11 +55,19 @@ class HangWatch:
                 what = f"made no progress for {format_duration(limit)} ({flag}) while {phase.activity}"
                 has_no_pulse_while_waiting = phase in (Phase.STARTING, Phase.SCRIPT)
                 return self._blame_by_stack(what) if has_no_pulse_while_waiting else _blame(rank, what)
-        if ranks and all(
-            rank.beacon.phase is Phase.AWAITING_PEERS and watch.without_moves_s > 2 * self._step_s
-            for rank, watch in self._watches.items()
-        ):
-            return _blame(ranks[-1], "and its peers are all waiting for each other")
+        return self._deadlock()
+
+    def _deadlock(self) -> tuple[Rank, Trouble] | None:
+        """Every rank has a pulse or an excuse, and yet none will ever move."""
+        if any(watch.without_moves_s < self._step_s for watch in self._watches.values()):
+            return None
+        by_phase = {rank.beacon.phase: rank for rank in self._watches}
+        if not by_phase.keys() <= {Phase.AWAITING_PEERS, Phase.AWAITING_PLAN, Phase.LEFT_LOOP}:
+            return None
+        if Phase.LEFT_LOOP in by_phase and len(by_phase) > 1:
+            return _blame(by_phase[Phase.LEFT_LOOP], "left its loop by an exception, and has not exited")
+        if Phase.AWAITING_PEERS in by_phase:
+            return _blame(by_phase[Phase.AWAITING_PEERS], "and its peers are all waiting for each other")
         return None
 
     def _update(self, rank: Rank, watch: _Watch, elapsed: float) -> None:
@@ -77,7 +85,7 @@ class HangWatch:
 
     def _limit(self, phase: Phase, uses_trainer: bool, all_present: bool) -> tuple[float | None, str]:
         match phase:
-            case Phase.PAUSED | Phase.AFTER_LOOP:
+            case Phase.PAUSED | Phase.AFTER_LOOP | Phase.LEFT_LOOP:
                 return None, ""
             case Phase.STARTING:
                 return self._start_s if uses_trainer else self._timeouts.start_s, "--start-timeout"

@@ -13,6 +13,7 @@ from .rank import Rank
 _WAIT_FOR_ROOT_CAUSE_S = 1.0
 # For a script's own clean-up, before a restart.
 _RESTART_GRACE_S = 2.0
+_FAILED_STARTS_BEFORE_RESTART = 3
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Recovery:
     def __init__(self, node: Node, ledger: Ledger, coordinator: Coordinator) -> None:
         self._node, self._ledger, self._coordinator = node, ledger, coordinator
         self._replace_at: dict[Rank, float] = {}
+        self._failed_starts = 0
         self._restart: _Restart | None = None
         self._echo: tuple[Rank, Trouble, float] | None = None
         # The generation of the last fault, and the ranks that were there to share its cause.
@@ -76,7 +78,11 @@ class Recovery:
         if not shares_last_cause:
             self._witnesses = (generation, set(self._node.active))
 
-        if self._coordinator.can_replace_one_rank:
+        # A replacement that cannot get as far as the loop may need its peers to start with it.
+        self._failed_starts = (
+            0 if self._coordinator.is_in_loop(rank) else self._failed_starts + (not shares_last_cause)
+        )
+        if self._coordinator.can_replace_one_rank and self._failed_starts < _FAILED_STARTS_BEFORE_RESTART:
             self._node.kill(rank)
             self._coordinator.lose(rank)
             self._replace_at[rank] = now + wait_s

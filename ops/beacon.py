@@ -22,6 +22,8 @@ class Phase(IntEnum):
     PAUSED = 11
     AFTER_LOOP = 12
     AWAITING_PEERS = 13
+    # By an exception, so its peers are still in the loop.
+    LEFT_LOOP = 14
 
     @property
     def activity(self) -> str:
@@ -33,6 +35,7 @@ class Phase(IntEnum):
             Phase.EXCHANGING: "exchanging gradients",
             Phase.LOOP_BODY: "in the loop's body",
             Phase.AFTER_LOOP: "in the code after the loop",
+            Phase.LEFT_LOOP: "handling an exception from its loop",
             Phase.AWAITING_PEERS: "waiting for its peers",
         }
         return spelled_out.get(self, self.name.lower().replace("_", " "))

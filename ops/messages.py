@@ -168,6 +168,9 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     in_memory: dict[str, tuple[str, Extent]] = {}
     action: Literal["train", "sync", "save", "save_incident", "finish", "exit"]
     exit_code: int = 0
+    # Where `break` or `stop()` ended this loop, in case a recovery has gone back before that.
+    end_step: int | None = None
+    storage_timeout_s: float = 0
     incident: Trouble | None = None
     skips: tuple[Span, ...] = ()
     splits: tuple[Split, ...] = ()

@@ -59,6 +59,10 @@ class Ledger:
         return whole[-1].step if whole else None
 
     @property
+    def end_step(self) -> int | None:
+        return self.run.record.ended.get(self.hello.target) if self.hello else None
+
+    @property
     def has_unjournalled_decision(self) -> bool:
         """Ranks must not act on these before storage has them. Counts of faults may lag."""
         now, confirmed = self.run.record, self.run.confirmed

@@ -15,7 +15,8 @@ _PRECEDENCE = ("damaged", "poisoned", "oom", "nan", "peer")
 class Planner:
     """Serves both the agent and a script run with plain `python`. It does no I/O."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, storage_timeout_s: float) -> None:
+        self._storage_timeout_s = storage_timeout_s
         self.exit_code: ExitCode | None = None
         self.generation = 0
         self.step = ledger.saved_step or 0
@@ -47,9 +48,8 @@ class Planner:
             self._ledger.pass_over(self._reading, worst.message)
         elif worst and not (worst.kind == "peer" and fault_is_known):
             self._ledger.fault(worst)
-        for ready in readies:
-            if ready.finished and ready.position and self._is_current(ready.position):
-                self._ledger.end_loop(ready.position.step)
+        if ends := [ready.position.step for ready in readies if ready.finished and ready.position]:
+            self._ledger.end_loop(max(ends))
 
     def plan(self, readies: list[Ready], uploading_step: int | None) -> Plan:
         """Rank 0's plan. It changes nothing until `issue` is called with it."""
@@ -75,6 +75,8 @@ class Planner:
             checkpoint=checkpoint,
             action=action,  # type: ignore[arg-type]
             exit_code=self.exit_code or 0,
+            end_step=self._ledger.end_step,
+            storage_timeout_s=self._storage_timeout_s,
             incident=self._ledger.incident and replace(self._ledger.incident, traceback=""),
             skips=record.skips,
             splits=record.splits,
@@ -128,12 +130,10 @@ class Planner:
 
     def _action(self, position: Position, in_step: bool) -> str:
         ledger = self._ledger
-        assert ledger.hello
         unsaved = ledger.saved_step != position.step
-        ended_at = ledger.run.record.ended.get(ledger.hello.target)
         if self.exit_code:
             return "save" if unsaved else "exit"
-        if ended_at is not None and position.step >= ended_at:
+        if ledger.end_step is not None and position.step >= ledger.end_step:
             # No rank leaves while a peer may still need its state.
             return "save" if unsaved else "finish" if in_step else "sync"
         if ledger.saved_step is None:

@@ -98,7 +98,6 @@ def rolled_back(record: RunRecord, to: CheckpointRef) -> RunRecord:
     return replace(
         record,
         timeline=record.timeline + 1,
-        ended={target: step for target, step in record.ended.items() if step <= to.step},
         checkpoints=tuple(ref for ref in record.checkpoints if ref.step <= to.step),
         abandoned=(*record.abandoned, *(ref for ref in record.checkpoints if ref.step > to.step)),
     )

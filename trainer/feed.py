@@ -56,7 +56,8 @@ class Feed:
             fresh = self._data.collate is not None
             return _to_device(read(self._data, self._seed, span), self._device, fresh)
         try:
-            self._loaded = self._loaded or iter(self._start_loader())
+            if self._loaded is None:
+                self._loaded = iter(self._start_loader())
             batch = next(batch for key, batch in self._loaded if key is not None)
         except RuntimeError as error:
             if "shared memory" in str(error) or "unable to write to file </torch_" in str(error):

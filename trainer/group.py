@@ -120,7 +120,8 @@ def _poll_nccl(work: Any) -> bool:
         time.sleep(0)
         return False
     # A failed collective also counts as completed, and leaves garbage in its output.
-    if work.get_future_result().wait().value != 0:
+    outcome = work.get_future_result()
+    if outcome.done() and int(outcome.value()) != 0:
         raise RuntimeError("an NCCL collective failed")
     work.wait()
     return True

@@ -4,9 +4,8 @@ import dis
 import inspect
 from types import FrameType
 
-# `break`, `return` and the end of an islice drop the iterator with one of these.
-# An exception in the body is raised by some other instruction.
-_DROPS_ITERATOR = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+# `break` and `return` drop the iterator with one of these, and neither can raise an exception.
+_DROPS_ITERATOR = ("POP_TOP", "POP_ITER")
 
 
 def left_on_purpose(frame: FrameType | None) -> bool:

@@ -12,7 +12,7 @@ from ..ops.beacon import Phase
 from ..ops.errors import is_out_of_memory
 from ..ops.messages import Plan, Position, Ready, Restored, Span, StepDone, Trouble, micro_size_at
 from ..storage.checkpoint import Damaged
-from ..storage.patience import DEFAULT_SAVE_TIMEOUT_S, persist
+from ..storage.patience import persist
 from ..storage.reader import Reader
 from ..storage.store import StorageError
 from ..storage.urls import open_store
@@ -116,12 +116,13 @@ class Replica:
     def _restore(self, plan: Plan) -> None:
         assert plan.checkpoint
         reader = Reader(open_store(self._link.url), plan.checkpoint, plan.in_memory)
-        deadline = time.monotonic() + DEFAULT_SAVE_TIMEOUT_S
+        deadline = time.monotonic() + plan.storage_timeout_s
 
         def on_failure(error: StorageError) -> None:
             # An outage is no reason to pass over a checkpoint that may be whole.
             if error.refused or time.monotonic() > deadline:
                 raise error
+            self._link.beacon.show_alive()
             self._link.check()
 
         self._state.load(persist(reader.read, on_failure))
@@ -134,7 +135,7 @@ class Replica:
             self._save(plan)
         self._feed.follow(plan)
         for work in assignments(self._data, plan):
-            if self.stop_is_requested or target.excludes(work):
+            if self.stop_is_requested or done == plan.end_step or target.excludes(work):
                 break
             link.beacon.show(Phase.LOADING, work.step)
             link.check()
@@ -155,6 +156,7 @@ class Replica:
             link.beacon.show(Phase.LOOP_BODY)
             epoch = work.batch.start // self._data.length
             yield Step(done, epoch, update.loss, update.metrics, replayed=done <= plan.furthest_step)
+        self.stop_is_requested = False
         return self._ready(served_step=done, finished=True)
 
     def _save(self, plan: Plan, incident: Any = None) -> None:
@@ -178,7 +180,8 @@ class Replica:
         """Raises the error again if it is not one that a rank recovers from in place."""
         beacon = self._link.beacon
         step, phase = beacon.step, beacon.phase
-        done = self._position.step if self._position else -1
+        # Peers cannot finish a state transfer without this rank, whatever state it holds.
+        done = self._position.step if self._position and phase is not Phase.RESTORING else -1
 
         def trouble(kind: Any, message: Any = error, step: int = step, **details: Any) -> Trouble:
             return Trouble(kind=kind, step=step, message=str(message), **details)

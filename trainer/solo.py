@@ -59,7 +59,7 @@ class SoloLink(Link):
         weakref.finalize(self, os.close, self.slot_fd)
         self._log, self._events = Log(), EventLog(store, run.record.term)
         self._ledger = Ledger(run, rules, self._emit)
-        self._planner = Planner(self._ledger)
+        self._planner = Planner(self._ledger, self._timeout_s)
         self._scribe = Scribe(self._ledger, self._events, count_failure=lambda: None)
         self._upload: tuple[int, Future[Any]] | None = None
         self._catching_up = in_background(lambda: None)

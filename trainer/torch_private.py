@@ -19,5 +19,6 @@ def default_group_was_used() -> bool:
         return False
     world: Any = dist.group.WORLD
     backends = [world._get_backend(device) for device in world._device_types]
-    made_more_groups = dist.get_pg_count() > 1
-    return made_more_groups or any(backend._get_sequence_number_for_group() for backend in backends)
+    # A group that is bound to a device connects when it is made, and so does a subgroup.
+    connected = world.bound_device_id is not None or dist.get_pg_count() > 1
+    return connected or any(backend._get_sequence_number_for_group() for backend in backends)

@@ -118,13 +118,13 @@ class Trainer:
                         self._finish_after_break(steps)
                         return
         except GeneratorExit:
-            error = OutlastError("the loop's body raised an exception")
+            error = OutlastError("the loop was left by an exception, or by other means than break")
             raise
         except BaseException as raised:
             error = raised
             raise
         finally:
-            link.beacon.show(Phase.AFTER_LOOP)
+            link.beacon.show(Phase.LEFT_LOOP if error else Phase.AFTER_LOOP)
             self._replica.close()
             link.leave(error)
 

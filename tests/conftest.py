@@ -1,0 +1,73 @@
+import json
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before any client exists, so that no test can reach a cloud or read the developer's own settings.
+for name in [name for name in os.environ if name.startswith(("AWS_", "OUTLAST_", "PET_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_ACCESS_KEY_ID="test-access-key",
+    AWS_SECRET_ACCESS_KEY="test-secret-key",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    NO_PROXY="127.0.0.1",
+    no_proxy="127.0.0.1",
+    OMP_NUM_THREADS="1",
+)
+pytest.register_assert_rewrite("rig")
+
+from rig.jobs import Node  # noqa: E402
+from rig.servers import Minio  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=HealthCheck,
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def node(tmp_path):
+    node = Node(tmp_path)
+    yield node
+    node.close()
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The finished job of one rank that meets no fault."""
+    jobs = {}
+
+    def run(expected_faults=False, **options):
+        key = json.dumps(options, sort_keys=True)
+        if key not in jobs:
+            node = Node(tmp_path_factory.mktemp("undisturbed"))
+            try:
+                jobs[key] = node.run(ranks=1, **options).finish()
+            finally:
+                node.close()
+            assert bool(jobs[key].faults) == expected_faults
+        return jobs[key]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def minio(minio_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio_server.endpoint)
+    return minio_server

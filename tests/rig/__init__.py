@@ -1,0 +1,1 @@
+"""Real agents, ranks and servers for the tests."""

@@ -1,0 +1,82 @@
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+import s3fs
+
+from .waiting import free_port, wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+def lacking(message):
+    if os.environ.get("REQUIRE_TEST_SERVERS"):
+        pytest.fail(message)
+    pytest.skip(message)
+
+
+class Minio:
+    def __init__(self, folder):
+        program = shutil.which("minio", path=f"{ROOT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+        if not program:
+            lacking("MinIO is not installed: micromamba create -p .tools -c conda-forge minio-server")
+        address = f"127.0.0.1:{free_port()}"
+        self.endpoint = f"http://{address}"
+        settings = {
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
+            "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+        }
+        self._process = subprocess.Popen(
+            [
+                program,
+                "server",
+                folder / "data",
+                "--address",
+                address,
+                "--certs-dir",
+                folder / "certs",
+                "--quiet",
+            ],
+            env=os.environ | settings,
+            stdout=subprocess.DEVNULL,
+        )
+        wait_until(self._is_up, "MinIO to start")
+        self.fs = s3fs.S3FileSystem(endpoint_url=self.endpoint, use_listings_cache=False)
+        self.fs.mkdir("runs")
+
+    def new_url(self):
+        return f"s3://runs/{uuid.uuid4().hex[:8]}/my run"
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+
+    def _is_up(self):
+        assert self._process.poll() is None, "MinIO has exited"
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.endpoint}/minio/health/cluster"):
+            return True
+
+
+def with_small_mount(folder, size):
+    """A command prefix that runs the rest with a small tmpfs on `folder`, in a private mount namespace."""
+    unshare = ["unshare", "--mount"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        lacking("this test needs `unshare --mount`")
+    script = 'mount -t tmpfs -o "size=$1" tmpfs "$2" && shift 2 && exec "$@"'
+    return [*unshare, "sh", "-c", script, "sh", size, str(folder)]

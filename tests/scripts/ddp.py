@@ -1,0 +1,46 @@
+"""An ordinary torchrun script that keeps its own checkpoint, and knows nothing of Outlast."""
+
+import json
+import os
+import sys
+
+was_warm = "torch" in sys.modules
+had_preload = "wave" in sys.modules
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+from faults import due, say, strike  # noqa: E402
+
+faults = json.loads(sys.argv[1]).get("faults", [])
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+say(
+    "start",
+    warm=was_warm,
+    preloaded=had_preload,
+    draw=torch.rand(1).item(),
+    env=dict(os.environ),
+    path=sys.path[0],
+)
+print(f"rank {rank} on stderr", file=sys.stderr)
+
+torch.manual_seed(0)
+net = torch.nn.Linear(4, 1)
+done = 0
+if os.path.exists("own.pt"):
+    done, weights = torch.load("own.pt")
+    net.load_state_dict(weights)
+model = torch.nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(done + 1, 13):
+    for what in due(faults, "loss", step, rank):
+        strike(what, step)
+    optimizer.zero_grad()
+    model(torch.full((2, 4), (step + rank) / 10)).square().mean().backward()
+    optimizer.step()
+    if rank == 0 and step % 4 == 0:
+        torch.save((step, net.state_dict()), "own.tmp")
+        os.replace("own.tmp", "own.pt")
+say("end", hash=str(net.weight.tolist()))
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,89 @@
+"""Faults that a test script brings on itself. Files count the strikes, because processes do not last."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def say(word, **values):
+    print(word, json.dumps(values), flush=True)
+
+
+def due(faults, where, step, rank):
+    for number, fault in enumerate(faults):
+        if fault["where"] == where and fault["step"] in (step, None) and fault["rank"] in (rank, None):
+            tally = Path(f"strikes-{number}-{rank}")
+            if not tally.exists() or tally.stat().st_size < fault["times"]:
+                with tally.open("a") as file:
+                    file.write("x")
+                say("struck", what=fault["what"], step=step, rank=rank)
+                yield fault["what"]
+
+
+def strike(what, step, model=None):
+    match what:
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "terminate":
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(3600)
+        case "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        case "hang":
+            blocked_for_ever()
+        case "raise":
+            raise ValueError(
+                f"the script's own bug, in process {os.getpid()}, with {os.environ.get('MY_TOKEN')}"
+            )
+        case "exit":
+            sys.exit(0)
+        case "gate":
+            say("gate", step=step)
+            while not Path(f"open-{step}").exists():
+                time.sleep(0.01)
+        case "poison":
+            next(model.parameters()).data.view(-1)[0] = float("nan")
+        case "poison_buffer":
+            next(model.buffers())[0] = float("inf")
+        case "drift":
+            next(model.parameters()).data.add_(1e-3)
+        case "allocate":
+            with little_memory():
+                torch.empty(2**30, dtype=torch.uint8)
+        case "fill_device":
+            torch.empty(2**42, dtype=torch.uint8, device="cuda")
+        case "hog":
+            held = torch.ones(2**30, dtype=torch.uint8)
+            blocked_for_ever(held)
+        case "kernel_oom":
+            events = Path("cgroup/memory.events")
+            events.write_text(f"oom_kill {int(events.read_text().split()[1]) + 1}\n")
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "spawn":
+            stubborn = "trap '' TERM; while :; do sleep 1; done"
+            for leaves_session in (False, True):
+                subprocess.Popen(["sh", "-c", stubborn], start_new_session=leaves_session)
+
+
+def blocked_for_ever(*_held):
+    time.sleep(3600)
+
+
+@contextlib.contextmanager
+def little_memory(room_bytes=256 * 2**20):
+    """Makes the kernel refuse a large allocation."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)

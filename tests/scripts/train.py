@@ -1,0 +1,138 @@
+"""A Trainer with all that makes the same bits hard: dropout, BatchNorm, augmentation and loader workers."""
+
+import json
+import os
+import random
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import xxhash
+from faults import due, little_memory, say, strike
+from torch import nn
+
+from outlast.trainer import Batches, Loss, Trainer, init
+
+defaults = {
+    "steps": 40,
+    "save_every": 10,
+    "width": 16,
+    "lr": 0.01,
+    "workers": 0,
+    "faults": [],
+    "bad_samples": [],
+    "all_nan": False,
+    # Without dropout and BatchNorm, a split changes only the rounding.
+    "smooth": False,
+    "bytes_per_sample": 0,
+    "ballast": 0,
+    "own_group": False,
+    "barrier_first": False,
+    "reduce_at_end": True,
+    "pause_s": 0,
+    "cuda": False,
+}
+options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
+if not options.cuda:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+class Augmented:
+    """101 samples, so that each epoch ends in a batch too small for every rank to get some."""
+
+    def __init__(self):
+        self.x = torch.randn(101, 8)
+        self.y = (self.x.sum(1) > 0).long()
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        x = self.x[index] + 0.1 * (torch.randn(8) + random.random() + np.random.rand())
+        bad = options.all_nan or index in options.bad_samples
+        return x * float("nan") if bad else x, self.y[index], 1 + index % 7
+
+
+class Net(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        noisy = [] if options.smooth else [nn.BatchNorm1d(width), nn.Dropout(0.2)]
+        self.body = nn.Sequential(nn.Linear(8, width), *noisy, nn.Tanh())
+        self.head = nn.Linear(width, 2)
+        self.sometimes = nn.Parameter(torch.zeros(2))
+        self.never = nn.Parameter(torch.ones(3))
+        self.ballast = nn.Parameter(torch.ones(options.ballast), requires_grad=False)
+
+    def forward(self, x):
+        logits = self.head(self.body(x))
+        return logits + self.sometimes if not options.smooth and x[0, 0] > 1 else logits
+
+
+def maybe_strike(where, step):
+    struck = list(due(options.faults, where, step, int(os.environ.get("RANK", 0))))
+    for what in struck:
+        strike(what, step, globals().get("model"))
+    return struck
+
+
+def loss(model, batch):
+    x, y, tokens = batch
+    step = scheduler.last_epoch + 1
+    struck = maybe_strike("loss", step)
+    if options.bytes_per_sample and step >= 5:
+        with little_memory():
+            torch.empty(len(x) * options.bytes_per_sample, dtype=torch.uint8)
+    logits = model(x)
+    logits.register_hook(
+        lambda grad: grad * float("nan") if "nan" in maybe_strike("backward", step) else grad
+    )
+    value = (F.cross_entropy(logits, y, reduction="none") * tokens).sum() / tokens.sum()
+    return Loss(value * float("nan") if "nan" in struck else value, tokens.sum())
+
+
+if options.own_group:
+    dist.init_process_group("gloo")
+device = init(seed=1)
+maybe_strike("start", 0)
+if options.barrier_first:
+    dist.barrier()
+data = Batches(Augmented(), size=24, micro_size=8 if options.smooth else 5, workers=options.workers)
+model = Net(options.width).to(device)
+optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
+scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [15, 33], 0.5)
+optimizer.register_step_post_hook(lambda *_: maybe_strike("update", scheduler.last_epoch + 1) and None)
+trainer = Trainer(model, optimizer, loss, data, scheduler=scheduler, save_every=options.save_every)
+
+try:
+    for step in trainer.steps(options.steps):
+        process = psutil.Process()
+        usage = {"fds": process.num_fds(), "threads": process.num_threads()}
+        say("step", number=step.number, loss=step.loss, rank=trainer.rank, replayed=step.replayed, **usage)
+        if "break" in maybe_strike("body", step.number):
+            break
+        if options.pause_s and step.number == 3 and trainer.is_main:
+            with trainer.paused():
+                time.sleep(options.pause_s)
+except ValueError:
+    maybe_strike("handler", 0)
+    raise
+
+maybe_strike("end", 0)
+ranks = torch.ones(1, device=device)
+if options.reduce_at_end:
+    dist.all_reduce(ranks)
+state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+digest = xxhash.xxh3_128_hexdigest(b"".join(tensor.numpy().tobytes() for tensor in state.values()))
+say(
+    "end",
+    hash=digest,
+    ranks=int(ranks),
+    step=scheduler.last_epoch,
+    head=state["head.weight"].flatten().tolist(),
+)
+dist.destroy_process_group()

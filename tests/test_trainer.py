@@ -1,0 +1,305 @@
+"""The Trainer in this process, as one rank."""
+
+import copy
+import os
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from outlast.ops import OutlastError
+from outlast.trainer import Batches, Loss, Trainer, init
+from rig.jobs import listed, outlast
+
+
+def mean_square(model, batch):
+    x, y, _ = batch
+    return F.mse_loss(model(x), y)
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def make(*, url="run", net=None, lr=0.01, loss=mean_square, dtype=torch.float32, data=None, **options):
+        init(seed=3)
+        samples = TensorDataset(torch.randn(50, 4).to(dtype), torch.randn(50, 4).to(dtype), torch.arange(50))
+        model = net() if net else nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).to(dtype)
+        optimizer = options.pop("optimizer", torch.optim.AdamW)(model.parameters(), lr=lr)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7, 0.5)
+        batches = Batches(samples, **{"size": 16, "micro_size": 5} | (data or {}))
+        options = {"save_every": 5, "run_url": tmp_path / url} | options
+        trainer = Trainer(model, optimizer, loss, batches, scheduler=scheduler, **options)
+        trainer.optimizer, trainer.samples, trainer.url = optimizer, samples, tmp_path / url
+        return trainer
+
+    return make
+
+
+def assert_same_bits(one, other):
+    torch.testing.assert_close(list(one.model.parameters()), list(other.model.parameters()), rtol=0, atol=0)
+
+
+def test_it_matches_a_plain_loop_on_the_same_batches(make):
+    seen = []
+
+    def weighted(model, batch):
+        x, y, index = batch
+        seen.append(index)
+        errors, tokens = (model(x) - y).square().mean(1), index % 4
+        return Loss(
+            (errors * tokens).sum() / tokens.sum(),
+            tokens.sum(),
+            {"size": (index * tokens).sum() / tokens.sum()},
+        )
+
+    trainer = make(loss=weighted)
+    plain = copy.deepcopy(trainer.model)
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7, 0.5)
+    for step in trainer.steps(30):
+        batch = trainer.samples[torch.cat(seen)]
+        expected = weighted(plain, batch)
+        seen.clear()
+        optimizer.zero_grad()
+        expected.value.backward()
+        optimizer.step()
+        scheduler.step()
+        assert step.loss == pytest.approx(expected.value.item(), rel=1e-5)
+        assert step.metrics["size"] == pytest.approx(expected.metrics["size"].item(), rel=1e-5)
+    assert step.number == 30
+    torch.testing.assert_close(trainer.model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(("drop_last", "steps", "samples"), [(False, 4, 50), (True, 3, 48)])
+def test_each_epoch_reads_each_sample_once_across_a_resume(make, drop_last, steps, samples):
+    seen = []
+
+    def recording(model, batch):
+        seen.extend(batch[2].tolist())
+        return mean_square(model, batch)
+
+    make(loss=recording, data={"drop_last": drop_last}).fit(2)
+    epochs = [step.epoch for step in make(loss=recording, data={"drop_last": drop_last}).steps(epochs=2)]
+    assert epochs == [0] * (steps - 2) + [1] * steps
+    assert len(seen) == 2 * samples
+    assert len(set(seen[:samples])) == len(set(seen[samples:])) == samples
+    assert seen[:samples] != seen[samples:]
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.second.weight = self.first.weight
+        self.conv = nn.Conv2d(2, 2, 2, padding=1).to(memory_format=torch.channels_last)
+        self.unused = nn.Parameter(torch.ones(2))
+        self.register_buffer("mask", torch.full((2,), -torch.inf))
+
+    def forward(self, x):
+        return self.second(self.first(x).tanh()) + self.conv(x.view(-1, 2, 2, 1)).flatten(1)[:, :4]
+
+
+class WideMomentum(torch.optim.Optimizer):
+    """Keeps float32 state for bfloat16 parameters, which load_state_dict would round."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros(parameter.shape))
+            parameter -= self.param_groups[0]["lr"] * momentum.mul_(0.9).add_(parameter.grad)
+
+
+@pytest.mark.parametrize(
+    "options", [{"net": Tied}, {"dtype": torch.bfloat16, "optimizer": WideMomentum}], ids=["tied", "bf16"]
+)
+@pytest.mark.parametrize("stop", [4, 9], ids=["at an epoch's edge", "mid-epoch"])
+def test_a_resumed_run_has_the_same_bits(make, options, stop):
+    (whole := make(url="whole", **options)).fit(20)
+    make(**options).fit(stop)
+    (resumed := make(**options)).fit(20)
+    assert_same_bits(resumed, whole)
+    torch.testing.assert_close(
+        resumed.optimizer.state_dict()["state"], whole.optimizer.state_dict()["state"], rtol=0, atol=0
+    )
+
+
+def test_an_unused_parameter_is_left_alone_and_tied_weights_export_under_both_names(make, tmp_path):
+    (trainer := make(net=Tied)).fit(5)
+    assert trainer.model.unused.tolist() == [1, 1] and trainer.model.unused not in trainer.optimizer.state
+    assert outlast("export", trainer.url, tmp_path / "w.safetensors").code == 0
+    torch.testing.assert_close(
+        safetensors.torch.load_file(tmp_path / "w.safetensors"), trainer.model.state_dict()
+    )
+
+
+def test_a_checkpoint_moves_between_a_plain_and_a_compiled_model(make):
+    def compiled():
+        return torch.compile(Tied(), backend="eager")
+
+    (whole := make(url="whole", net=Tied)).fit(6)
+    make(net=Tied).fit(2)
+    make(net=compiled).fit(4)
+    (resumed := make(net=Tied)).fit(6)
+    assert_same_bits(resumed, whole)
+
+
+def wrapped(steps):
+    for step in steps:  # noqa: UP028
+        yield step
+
+
+@pytest.mark.parametrize("how", ["break", "stop", "wrapped"])
+def test_leaving_early_saves_and_ends_the_run(make, how):
+    trainer = make()
+    steps = trainer.steps(100)
+    for step in wrapped(steps) if how == "wrapped" else steps:
+        if step.number == 7 and how == "stop":
+            trainer.stop()
+        elif step.number == 7:
+            break
+    assert listed("checkpoints", trainer.url)[-1]["step"] == 7
+    assert list(make().steps(100)) == []
+    assert [step.number for step in make().steps(9)] == [8, 9]
+
+
+@pytest.mark.parametrize("where", ["statement", "inner loop"])
+def test_an_exception_in_the_body_does_not_end_the_run(make, where):
+    with pytest.raises(KeyError):
+        for step in make().steps(10):
+            if step.number == 7 and where == "statement":
+                raise KeyError
+            for _ in map({}.__getitem__, range(step.number == 7)):
+                pass
+    assert [step.number for step in make().steps(10)] == [6, 7, 8, 9, 10]
+
+
+def test_a_rollback_after_break_ends_at_the_step_of_the_break(make):
+    (whole := make(url="whole")).fit(8)
+    trainer = make()
+    for step in trainer.steps(100):
+        if step.number == 8:
+            trainer.model[0].bias.data[0] = torch.nan
+            break
+    assert listed("status", trainer.url)[0]["faults"] == {"nan": 1}
+    assert_same_bits(trainer, whole)
+
+
+def test_two_loops_in_a_row_go_on_from_each_other(make):
+    (whole := make(url="whole")).fit(12)
+    trainer = make()
+    trainer.fit(3)
+    trainer.fit(12)
+    assert_same_bits(trainer, whole)
+    assert listed("status", trainer.url)[0]["step"] == 12
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def test_further_state_comes_back_and_what_cannot_be_saved_fails_at_once(make):
+    make(state={"mine": Holder({3: (1.5, "x")})}).fit(1)
+    make(state={"mine": (holder := Holder(None))}).fit(1)
+    assert holder.value == {3: (1.5, "x")}
+    with pytest.raises(OutlastError, match="cannot save state/mine/value: it is a object"):
+        make(state={"mine": Holder(object())})
+
+
+def test_an_accepted_learning_rate_takes_effect(make, monkeypatch):
+    make().fit(8)
+    with pytest.raises(OutlastError, match=r"lr of parameter group 0: was 0\.01, now 0\.1"):
+        make(lr=0.1).fit(9)
+    monkeypatch.setenv("OUTLAST_ACCEPT_CHANGES", "1")
+    (changed := make(lr=0.1)).fit(9)
+    monkeypatch.delenv("OUTLAST_ACCEPT_CHANGES")
+    (again := make(lr=0.1)).fit(10)
+    assert (
+        changed.optimizer.param_groups[0]["lr"]
+        == again.optimizer.param_groups[0]["lr"]
+        == pytest.approx(0.05)
+    )
+
+
+def test_a_batch_that_poisons_the_optimizer_is_rolled_back_and_skipped(make):
+    def huge_once(model, batch):
+        # Finite, but its square overflows in Adam's second moment.
+        return mean_square(model, batch) * (1e25 if 11 in batch[2] else 1)
+
+    (trainer := make(loss=huge_once)).fit(epochs=1)
+    kinds = [event["kind"] for event in listed("events", trainer.url)]
+    assert (kinds.count("rollback"), kinds.count("skip")) == (2, 1)
+    assert all(state["exp_avg_sq"].isfinite().all() for state in trainer.optimizer.state.values())
+    assert listed("status", trainer.url)[0]["step"] == 3
+
+
+def test_the_failed_attempts_tensors_are_freed_before_the_retry(make):
+    activations = []
+
+    def fails_once(model, batch):
+        hidden = model(batch[0])
+        activations.append(weakref.ref(hidden))
+        if len(activations) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        assert activations[0]() is None
+        return hidden.square().mean()
+
+    (trainer := make(loss=fails_once)).fit(1)
+    assert listed("status", trainer.url)[0]["faults"] == {"oom": 1}
+
+
+def changes_a_parameter(model, batch):
+    with torch.no_grad():
+        model[0].weight.mul_(0.9)
+    return mean_square(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"loss": lambda model, batch: model(batch[0])}, r"one element.*shape \[5, 4\]"),
+        ({"loss": lambda model, batch: Loss(mean_square(model, batch), -1)}, "not negative"),
+        ({"loss": changes_a_parameter}, r"changed the parameter 0\.weight in place"),
+        ({"net": lambda: nn.SyncBatchNorm(4)}, "SyncBatchNorm"),
+        ({"optimizer": torch.optim.LBFGS}, "LBFGS"),
+        ({"save_every": 0}, "save_every must be a whole number"),
+        ({"data": {"micro_size": 17}}, "larger than the global batch"),
+        ({"data": {"size": 51, "drop_last": True}}, "gives no batch"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(make, options, expected):
+    with pytest.raises(OutlastError, match=expected):
+        make(**options).fit(1)
+
+
+def test_a_data_loader_is_not_a_data_set():
+    with pytest.raises(OutlastError, match="got DataLoader"):
+        Batches(DataLoader([1, 2]), size=1)
+
+
+def test_a_large_state_spans_several_files(make):
+    def large():
+        model = nn.Linear(4, 4)
+        model.register_buffer("table", torch.randn(3, 3_000_000))
+        return model
+
+    (first := make(net=large)).fit(1)
+    assert len(os.listdir(listed("checkpoints", first.url)[-1]["url"])) > 2
+    resumed = make(net=large)
+    resumed.model.table.zero_()
+    resumed.fit(1)
+    assert torch.equal(resumed.model.table, first.model.table)

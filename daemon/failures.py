@@ -4,7 +4,6 @@ import re
 
 from ..ops.beacon import Phase
 from ..ops.messages import Trouble
-from ..storage.record import Budget
 from .rank import Rank
 
 _PEER_ERROR = re.compile(
@@ -42,8 +41,6 @@ def blames_a_peer(trouble: Trouble) -> bool:
     return trouble.kind == "crash" and bool(_PEER_ERROR.search(trouble.message))
 
 
-def back_off_s(before: Budget, trouble: Trouble) -> float:
-    """No wait for a first fault, nor for a run that has got further since its last."""
-    if not before.restarts or trouble.step > before.step:
-        return 0
-    return min(_FIRST_BACK_OFF_S * 2 ** min(before.restarts - 1, 10), _LONGEST_BACK_OFF_S)
+def back_off_s(repeats: int) -> float:
+    """`repeats` counts the faults just before this one, since which the run has got no further."""
+    return min(_FIRST_BACK_OFF_S * 2 ** min(repeats - 1, 10), _LONGEST_BACK_OFF_S) if repeats else 0

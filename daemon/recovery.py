@@ -26,7 +26,8 @@ class Recovery:
     def __init__(self, node: Node, ledger: Ledger, coordinator: Coordinator) -> None:
         self._node, self._ledger, self._coordinator = node, ledger, coordinator
         self._replace_at: dict[Rank, float] = {}
-        self._failed_starts = 0
+        self._failed_starts = self._repeats = 0
+        self._fault_step, self._saved_step = -1, ledger.saved_step
         self._restart: _Restart | None = None
         self._echo: tuple[Rank, Trouble, float] | None = None
         # The generation of the last fault, and the ranks that were there to share its cause.
@@ -73,10 +74,13 @@ class Recovery:
         self._echo = None
         generation = self._coordinator.planner.generation
         shares_last_cause = self._witnesses[0] == generation and rank in self._witnesses[1]
-        wait_s = back_off_s(self._ledger.run.record.budget, trouble)
         self._ledger.fault(trouble, spend=not shares_last_cause)
         if not shares_last_cause:
             self._witnesses = (generation, set(self._node.active))
+            got_further = trouble.step > self._fault_step or self._ledger.saved_step != self._saved_step
+            self._repeats = 0 if got_further else self._repeats + 1
+            self._fault_step, self._saved_step = trouble.step, self._ledger.saved_step
+        wait_s = back_off_s(self._repeats)
 
         # A replacement that cannot get as far as the loop may need its peers to start with it.
         self._failed_starts = (

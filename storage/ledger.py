@@ -80,6 +80,8 @@ class Ledger:
         if was and differences and not self.hello:
             self.emit("changes_accepted", self.saved_step or 0, changes="; ".join(differences))
         self.hello = hello
+        with self._lock:  # Under plain `python`, an earlier loop has closed the run.
+            self.run.record = replace(self.run.record, status="running", reason="")
 
     def fault(self, trouble: Trouble, spend: bool = True) -> None:
         """Raises GaveUp at the top of a ladder. Ranks that fail together spend the budget only once."""

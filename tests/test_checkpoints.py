@@ -5,6 +5,8 @@ import pytest
 import safetensors.torch
 import torch
 
+from outlast.storage import Journal, open_store
+from outlast.storage.reader import Reader
 from rig.jobs import fault, listed, outlast
 from rig.servers import with_small_mount
 
@@ -25,6 +27,12 @@ def folders(url):
 
 def tensor_file(folder):
     return max(folder.glob("*.safetensors"))
+
+
+def weights_at(url, step):
+    store = open_store(url)
+    (ref,) = (ref for ref in Journal(store).read().checkpoints if ref.step == step)
+    return Reader(store, ref).read(only="model")
 
 
 @pytest.fixture
@@ -100,18 +108,20 @@ def test_a_save_interval_saves_between_the_steps_of_the_cadence(node):
 
 
 def test_training_goes_on_through_an_outage_and_a_crash_in_it(node, minio, undisturbed):
-    faults = [fault("gate", 5), fault("kill", 24, rank=1), fault("gate", 35)]
-    job = node.run(url=minio.new_url(), faults=faults)
+    faults = [fault("gate", 15), fault("kill", 24, rank=1), fault("gate", 35)]
+    job = node.run("--keep-last=9", url=minio.new_url(), faults=faults)
     job.wait_for_gate()
+    job.wait_for_event("checkpoint", step=10)
     with minio.frozen():
-        job.open_gate(5)
+        job.open_gate(15)
         job.wait_for_gate(2)
-        assert [event["step"] for event in job.events("checkpoint")] == [0]
-        assert job.events("save_delayed")[0]["step"] == 20
+        assert [event["step"] for event in job.events("checkpoint")] == [0, 10]
+        assert job.events("save_delayed")[0]["step"] == 30
     job.open_gate(35)
     job.finish()
     assert job.faults == ["crash"]
-    assert [event["step"] for event in job.events("checkpoint")][:2] == [0, 10]
+    # Uploaded fifteen steps late, and after the death of a rank that wrote part of it.
+    torch.testing.assert_close(weights_at(job.url, 20), weights_at(undisturbed().url, 20), rtol=0, atol=0)
     assert outlast("verify", job.url).code == 0
     assert job.weights == undisturbed().weights
 

@@ -10,7 +10,7 @@ import sysconfig
 import pytest
 
 from rig.jobs import OUTLAST, listed
-from rig.servers import ROOT
+from rig.servers import ROOT, lacking
 
 
 def run(*command, **options):
@@ -29,6 +29,8 @@ def test_the_demo_runs_installed(tmp_path, source):
     if source == "wheel":
         run(*pip, "wheel", *offline, "-w", tmp_path, checkout)
         (requirement,) = tmp_path.glob("*.whl")
+    elif not shutil.which("git"):
+        lacking("git is not installed")
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):

@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from rig.jobs import fault, listed
+from rig.servers import with_unresolvable_hostname
 from rig.waiting import is_gone, wait_until
 
 
@@ -16,6 +17,12 @@ def test_the_number_of_ranks_changes_no_bit(node, undisturbed, ranks):
     assert losses == {step["number"]: step["loss"] for step in undisturbed().said("step")}
     assert [end["ranks"] for end in job.said("end")] == [ranks] * ranks
     assert not job.faults
+
+
+def test_a_hostname_that_does_not_resolve_is_no_obstacle(node, undisturbed):
+    job = node.run(prefix=with_unresolvable_hostname(), faults=[fault("kill", 14, rank=1)]).finish()
+    assert job.faults == ["crash"]
+    assert job.weights == undisturbed().weights
 
 
 def test_plain_python_gives_the_same_bits_and_hands_its_run_to_an_agent(node, undisturbed):

@@ -17,8 +17,10 @@ def saved_steps(url):
 
 
 def test_the_rank_that_hangs_is_named_with_its_stack_while_scrapes_answer(node, undisturbed):
-    job = node.run("--step-timeout=4s", ranks=3, pause_s=5, faults=[fault("hang", 12, rank=1)])
-    job.wait_for(lambda: job.said("struck"), "the hang")
+    slow_but_not_hung = [fault("dawdle", 0, rank=2, where="start"), fault("dawdle", 1, rank=2)]
+    faults = [*slow_but_not_hung, fault("hang", 12, rank=1)]
+    job = node.run("--step-timeout=4s", ranks=3, pause_s=5, faults=faults)
+    job.wait_for(lambda: len(job.said("struck")) == 3, "the hang")
     assert job.get("/healthz")[0] == 200
     assert job.metric('outlast_faults_total{cause="node_lost"}') == 0
     job.finish()

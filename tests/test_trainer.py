@@ -196,7 +196,9 @@ def test_two_loops_in_a_row_go_on_from_each_other(make):
     (whole := make(url="whole")).fit(12)
     trainer = make()
     trainer.fit(3)
-    trainer.fit(12)
+    steps = trainer.steps(12)
+    assert next(steps).number == 4
+    assert [step.number for step in steps] == list(range(5, 13))
     assert_same_bits(trainer, whole)
     assert listed("status", trainer.url)[0]["step"] == 12
 

@@ -68,7 +68,7 @@ class Replica:
                 gc.collect()
                 if self._device.type == "cuda":
                     torch.cuda.empty_cache()
-        self.close()
+        self._link.beacon.show(Phase.AFTER_LOOP)
         if plan.action == "exit":
             raise SystemExit(plan.exit_code)
         if plan.stale_default_group:

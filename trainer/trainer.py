@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ class Trainer:
     def run_id(self) -> str:
         return self._link.run_id
 
-    def steps(self, steps: int | None = None, *, epochs: int | None = None) -> Iterable[Step]:
+    def steps(self, steps: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
         """Restores, then yields after each update until the run has done `steps` or `epochs` in all.
 
         The loop's body should only look: a rank may miss a step, or see one again.
@@ -163,9 +163,15 @@ class _Steps:
 
     def __init__(self, start: Callable[[], Iterator[Step]]) -> None:
         self._start = start
+        self._begun: Iterator[Step] | None = None
 
     def __iter__(self) -> Iterator[Step]:
-        return self._start()
+        steps, self._begun = self._begun or self._start(), None
+        return steps
+
+    def __next__(self) -> Step:
+        self._begun = self._begun or self._start()
+        return next(self._begun)
 
 
 def _link_to(run_url: str | os.PathLike[str] | None) -> Link:

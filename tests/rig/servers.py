@@ -1,8 +1,10 @@
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import urllib.request
 import uuid
 from pathlib import Path
@@ -74,9 +76,23 @@ class Minio:
 
 
 def with_small_mount(folder, size):
-    """A command prefix that runs the rest with a small tmpfs on `folder`, in a private mount namespace."""
-    unshare = ["unshare", "--mount"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
+    """A command prefix that runs the rest with a small tmpfs on `folder`."""
+    return _in_namespace(
+        "--mount", shlex.join(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", str(folder)])
+    )
+
+
+def with_unresolvable_hostname():
+    # The empty network namespace keeps any look-up of the name on this machine.
+    rename = "import socket; socket.sethostname('nowhere.invalid')"
+    raise_loopback = (
+        "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))"
+    )
+    return _in_namespace("-un", shlex.join([sys.executable, "-c", f"{rename}; {raise_loopback}"]))
+
+
+def _in_namespace(kinds, set_up):
+    unshare = ["unshare", kinds] + ([] if os.geteuid() == 0 else ["--map-root-user"])
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        lacking("this test needs `unshare --mount`")
-    script = 'mount -t tmpfs -o "size=$1" tmpfs "$2" && shift 2 && exec "$@"'
-    return [*unshare, "sh", "-c", script, "sh", size, str(folder)]
+        lacking(f"this test needs `unshare {kinds}`")
+    return [*unshare, "sh", "-c", f'{set_up} && exec "$@"', "sh"]

@@ -38,6 +38,8 @@ def strike(what, step, model=None):
             time.sleep(3600)
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+        case "dawdle":
+            time.sleep(5)
         case "hang":
             blocked_for_ever()
         case "raise":

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..ops.errors import OutlastError, UsageError
 from ..ops.quantities import parse_count
-from ..ops.terminal import Terminal
+from ..ops.terminal import STDOUT, Terminal
 from .parsing import Parser, one_line
 
 _STEP_TIMEOUT = "3s"
@@ -37,7 +37,7 @@ def main(parser: Parser, argv: list[str]) -> int:
     terminal = Terminal()
 
     def say(text: str = "") -> None:
-        terminal.write(text + "\n", sys.stdout)
+        terminal.say(text, STDOUT)
 
     say(f"Training a byte-level GPT on Python's help text: {steps} steps on 2 ranks, twice.")
     with tempfile.TemporaryDirectory(prefix="outlast-demo-") as folder:
@@ -77,7 +77,7 @@ def _train(url: Path, steps: int, job_flags: list[str], terminal: Terminal) -> _
         try:
             for line in agent.stdout or ():
                 if shown := _follow(line.rstrip(), outcome, steps, terminal):
-                    terminal.write(f"   {shown}\n", sys.stdout)
+                    terminal.say(f"   {shown}", STDOUT)
         except BaseException:
             agent.kill()
             raise
@@ -88,10 +88,8 @@ def _train(url: Path, steps: int, job_flags: list[str], terminal: Terminal) -> _
             "\n".join([f"the demo's run exited with {agent.returncode}.", *outcome.other_lines[-30:]])
         )
     first, last = outcome.losses[min(outcome.losses)], outcome.losses[max(outcome.losses)]
-    terminal.write(
-        f"   done in {time.monotonic() - started:.0f} s; the loss fell from {first:.2f} to {last:.2f}\n",
-        sys.stdout,
-    )
+    seconds = time.monotonic() - started
+    terminal.say(f"   done in {seconds:.0f} s; the loss fell from {first:.2f} to {last:.2f}", STDOUT)
     return outcome
 
 
@@ -106,7 +104,7 @@ def _follow(line: str, outcome: _Outcome, steps: int, terminal: Terminal) -> str
         outcome.weights = rest
     elif word == "sample":
         outcome.sample = rest
-    elif line.startswith("{"):
+    elif line.startswith('{"'):
         return _describe(json.loads(line), outcome)
     else:
         outcome.other_lines.append(line)

@@ -35,6 +35,8 @@ def main(argv: list[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return ExitCode.USAGE
     try:
+        if argv[0] not in ("-h", "--help", "--version") and argv[0].startswith("-"):
+            parser.error(f"the command comes before {argv[0].partition('=')[0]}")
         verb = parser.parse_args(argv[:1]).command
         # Only the verb's own module is imported, so `outlast status` never waits for torch.
         module = importlib.import_module(f".{verb}", __package__)

@@ -84,6 +84,8 @@ def _command(options: argparse.Namespace) -> Command:
     if options.module and options.no_python:
         raise UsageError("--module and --no-python cannot be used together.")
     if options.module:
+        if target.endswith(".py"):
+            raise UsageError(f"--module takes a module's name, and {target} is a file's.\nLeave -m out.")
         # Only its top package is looked for, because finding the rest would run that package's code.
         top = target.partition(".")[0]
         local = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])

@@ -12,11 +12,12 @@ from typing import Any
 
 from ..ops.endpoints import DEFAULT_PORT
 from ..ops.errors import UsageError
-from ..ops.quantities import parse_count, parse_duration, parse_size, parse_switch
+from ..ops.quantities import format_size, parse_count, parse_duration, parse_size, parse_switch
 from ..storage.ledger import DEFAULT_MAX_RESTARTS
 from .parsing import Parser
 
 MAX_RANKS = 1024
+MIN_MEMORY_BYTES = 64 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,14 @@ def _folder(text: str) -> Path:
     return _path(text)
 
 
+def _memory(text: str) -> int:
+    if (size := parse_size(text)) < MIN_MEMORY_BYTES:
+        raise ValueError(
+            f"{text!r} is {format_size(size)}, which is too little for any rank; write it as 8Gi"
+        )
+    return size
+
+
 def _refuse(_: str) -> None:
     raise ValueError("this flag of torchrun is not supported")
 
@@ -110,7 +119,7 @@ OWN = (
     Flag(
         "memory-limit",
         "SIZE",
-        parse_size,
+        _memory,
         None,
         "end the largest rank past this (default: 95%% of the container)",
     ),

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..ops.quantities import format_duration
 from ..storage import Journal, Store, open_store
-from ..storage.heartbeat import read_heartbeat
+from ..storage.heartbeat import Progress, read_heartbeat
 from .parsing import Parser, one_line, print_json
 
 _SILENT_AFTER_S = 15
@@ -27,18 +27,20 @@ def _status_of(store: Store) -> dict[str, Any]:
     record = Journal(store).read_existing()
     heartbeat = read_heartbeat(store, record.term)
     newest = record.checkpoints[-1] if record.checkpoints else None
+    progress = heartbeat.progress if heartbeat else Progress()
     # Only a run that is going on, or has no checkpoints of ours, is further than its newest.
-    live = heartbeat if record.status == "running" or not newest else None
+    is_further = record.status == "running" or not newest
+    step = max(progress.step if is_further else 0, newest.step if newest else 0)
     return {
         "url": store.url,
         "run_id": record.run_id,
         "script": record.script,
         "status": record.status,
         "reason": record.reason,
-        "step": max(live.step if live else 0, newest.step if newest else 0),
-        "total_steps": heartbeat and heartbeat.total_steps,
-        "loss": heartbeat and heartbeat.loss,
-        "world_size": heartbeat and heartbeat.world_size,
+        "step": step,
+        "total_steps": progress.total_steps,
+        "loss": progress.loss if progress.step == step else None,
+        "world_size": progress.world_size,
         "heartbeat_time": heartbeat and heartbeat.time,
         "checkpoint_step": newest and newest.step,
         "checkpoint_time": newest and newest.time,

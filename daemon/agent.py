@@ -1,6 +1,7 @@
 """Puts an agent together, runs it, and takes it down again."""
 
 import concurrent.futures
+import math
 import socket
 import time
 
@@ -24,7 +25,7 @@ _LAST_WRITES_S = 10
 
 
 def run_agent(settings: Settings) -> ExitCode:
-    # All that can be refused comes before the run is opened, because opening it deposes a live agent.
+    # All that can be refused comes before the run is opened, so that it leaves no trace in storage.
     store = open_store(settings.run_url)
     scrapes = listen_for_scrapes(settings.metrics_host, settings.metrics_port)
     ranks_meet = listen("127.0.0.1", settings.master_port, "--master-port")
@@ -56,10 +57,13 @@ def run_agent(settings: Settings) -> ExitCode:
 
     exit_code, reason = ExitCode.GAVE_UP, "the agent failed"
     try:
-        exit_code, reason = _supervise(settings, run, ranks_meet, launcher, supervisor, signals), ""
+        exit_code, reason = _supervise(settings, run, ranks_meet, launcher, supervisor, signals)
         return exit_code
     except OutlastError as error:
         exit_code, reason = error.exit_code, str(error)
+        raise
+    except Exception as error:
+        reason = f"the agent failed: {error!r}"
         raise
     finally:
         node.close()
@@ -69,7 +73,7 @@ def run_agent(settings: Settings) -> ExitCode:
         if upload and not supervisor.stopping:
             concurrent.futures.wait([upload], _LAST_WRITES_S)
         reporter.ledger.close(exit_code, supervisor.step, reason)
-        reporter.close(supervisor.step, _time_left_s(supervisor, signals))
+        reporter.close(supervisor.progress, _time_left_s(supervisor, signals))
 
 
 def _supervise(
@@ -79,27 +83,24 @@ def _supervise(
     launcher: Launcher,
     supervisor: Supervisor,
     signals: Signals,
-) -> ExitCode:
+) -> tuple[ExitCode, str]:
     # Imported only now, so that the fork server's import of torch runs beside ours.
     from .elastic import Agent
     from .rendezvous import Rendezvous
 
     launcher.wait_until_loaded(should_stop=lambda: signals.first is not None)
     if signals.first:
-        return ExitCode.for_signal(signals.first)
+        return ExitCode.for_signal(signals.first), ""
     if launcher.warning:
         supervisor.warn(launcher.warning)
     rendezvous = Rendezvous(ranks_meet, settings.rendezvous_id or run.record.run_id)
     environment = {RUN_URL_VARIABLE: run.store.url, RUN_ID_VARIABLE: run.record.run_id}
     Agent(settings, rendezvous, supervisor, environment).run()
-    return supervisor.exit_code()
+    return supervisor.conclude()
 
 
 def _time_left_s(supervisor: Supervisor, signals: Signals) -> float:
     if signals.is_insistent:
         return 1
-    return (
-        min(_LAST_WRITES_S, max(1, supervisor.stopping.deadline - time.monotonic()))
-        if supervisor.stopping
-        else _LAST_WRITES_S
-    )
+    deadline = supervisor.stopping.deadline if supervisor.stopping else math.inf
+    return min(_LAST_WRITES_S, max(1, deadline - time.monotonic()))

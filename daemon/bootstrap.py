@@ -11,7 +11,7 @@ import traceback
 from typing import Any
 
 from ..ops.beacon import Beacon, Phase
-from ..ops.errors import OutlastError, is_out_of_memory
+from ..ops.errors import ExitCode, OutlastError, UsageError, is_out_of_memory
 from ..ops.events import clean_text
 from ..ops.messages import Crashed
 from ..ops.tether import tether
@@ -53,6 +53,12 @@ def run_script(command: Command, count_steps: bool) -> None:
             runpy.run_module(command.target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(command.target), run_name="__main__")
+    except SystemExit as error:
+        *_, (last_frame, _) = traceback.walk_tb(error.__traceback__)
+        if error.code == 2 and last_frame.f_globals.get("__name__") == "argparse" and os.getpid() == pid:
+            message = f"{command.name} refused its arguments; its own message is above."
+            tied.send(Crashed(message=message, traceback="", out_of_memory=False, exit_code=ExitCode.USAGE))
+        raise
     except Exception as error:
         if os.getpid() != pid:
             raise
@@ -72,12 +78,16 @@ def _describe(error: BaseException) -> Crashed:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next
+    if isinstance(error, SyntaxError) and frames is None:
+        error = UsageError(
+            "the script does not compile.\n" + "".join(traceback.format_exception_only(error)).rstrip()
+        )
     ours = isinstance(error, OutlastError)
     return Crashed(
         message=clean_text(str(error) if ours else f"{type(error).__name__}: {error}", limit=2000),
         traceback=clean_text("".join(traceback.format_exception(type(error), error, frames))),
         out_of_memory=is_out_of_memory(error),
-        exit_code=int(error.exit_code) if ours else None,
+        exit_code=int(error.exit_code) if isinstance(error, OutlastError) else None,
     )
 
 

@@ -34,7 +34,6 @@ class Coordinator:
         self.planner = Planner(ledger, settings.timeouts.save_s)
         self.snapshots = Snapshots(scribe, node.wake, now)
         self.plan: Plan | None = None
-        self.loss: float | None = None
         self._settings, self._node, self._ledger, self._scribe = settings, node, ledger, scribe
         self._journalling: Future[None] | None = None
         self._waiting_since: float | None = None
@@ -73,7 +72,6 @@ class Coordinator:
                 self._first_ready = self._first_ready or message
                 self._regroup(message.served_step)
             case StepDone():
-                self.loss = message.loss
                 self.planner.step_done(message)
             case Restored():
                 self.planner.restored(message)
@@ -198,7 +196,8 @@ class Coordinator:
     def _keep_waiting(self, now: float) -> bool:
         self._waiting_since = self._waiting_since or now
         limit = self._settings.timeouts.save_s
-        if now - self._waiting_since > limit:
+        # A run that is stopping has its own deadline, and its own exit code.
+        if now - self._waiting_since > limit and not self.planner.exit_code:
             raise self._scribe.timed_out(limit)
         return True
 

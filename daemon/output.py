@@ -1,20 +1,19 @@
-"""Where a rank's stdout and stderr go: straight through, to log files, or above the progress bar."""
+"""Where a rank's stdout and stderr go: to log files, to the console, or to both."""
 
-import codecs
 import contextlib
 import os
-import sys
+import stat
 import tempfile
 import termios
 import threading
 import tty
 from pathlib import Path
 from string import Template
-from typing import BinaryIO, TextIO
+from typing import BinaryIO
 
 from ..ops.errors import UsageError
-from ..ops.terminal import Terminal
-from .settings import STDERR, STDOUT, OutputSettings
+from ..ops.terminal import STDERR, STDOUT, Terminal
+from .settings import OutputSettings
 
 _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
 
@@ -34,7 +33,10 @@ class Output:
 
     def open(self, local_rank: int, rank: int, attempt: int) -> list[int]:
         """Descriptors for the rank's stdout and stderr, which the caller closes."""
-        return [self._open(stream, local_rank, rank, attempt) for stream in (STDOUT, STDERR)]
+        stdout = self._open(STDOUT, local_rank, rank, attempt)
+        if self._terminal.stdout_is_stderr and not self.folder:
+            return [stdout, os.dup(stdout)]  # One relay keeps the two in order.
+        return [stdout, self._open(STDERR, local_rank, rank, attempt)]
 
     def folder_of(self, local_rank: int, attempt: int) -> Path | None:
         if self.folder is None:
@@ -46,11 +48,10 @@ class Output:
     def drain(self) -> None:
         """Call once the ranks are gone, so that nothing of theirs is printed after our last word."""
         for relay in self._relays:
-            relay.join(timeout=2)
+            relay.join(timeout=5)
 
     def _open(self, stream: int, local_rank: int, rank: int, attempt: int) -> int:
         settings = self._settings
-        console = sys.stdout if stream == STDOUT else sys.stderr
         shown = settings.shown_ranks is None or local_rank in settings.shown_ranks
         teed = settings.tee.get(local_rank, 0) & stream
         if teed or settings.redirects.get(local_rank, 0) & stream:
@@ -62,36 +63,39 @@ class Output:
                     return os.dup(log.fileno())
             template = Template(os.environ.get(_PREFIX_VARIABLE, "[${role_name}${local_rank}]:"))
             prefix = template.safe_substitute(role_name=self._role, rank=rank, local_rank=local_rank)
-            return self._relay(os.pipe(), console, log, prefix)
+            return self._relay(os.pipe(), stream, log, os.fsencode(prefix))
         if not shown:
             return os.open(os.devnull, os.O_WRONLY)
-        if not (self._terminal.interactive and console.isatty()):
+        if stat.S_ISREG(os.fstat(stream).st_mode):
             return os.dup(stream)
-        # A terminal of its own, so that the script still shows its colours.
-        ours, theirs = os.openpty()
+        # Anything else can be closed from the far end, and then the script's next print would raise.
+        if not os.isatty(stream):
+            return self._relay(os.pipe(), stream)
+        ours, theirs = os.openpty()  # So that the script still shows its colours.
         tty.setraw(theirs)
-        termios.tcsetwinsize(theirs, termios.tcgetwinsize(stream))
-        return self._relay((ours, theirs), console, None, "")
+        with contextlib.suppress(termios.error):
+            termios.tcsetwinsize(theirs, termios.tcgetwinsize(stream))
+        return self._relay((ours, theirs), stream)
 
-    def _relay(self, ends: tuple[int, int], console: TextIO, log: BinaryIO | None, prefix: str) -> int:
+    def _relay(
+        self, ends: tuple[int, int], stream: int, log: BinaryIO | None = None, prefix: bytes = b""
+    ) -> int:
         def relay() -> None:
-            decoder = codecs.getincrementaldecoder("utf-8")("replace")
             at_line_start = True
-            # A pseudo-terminal reports its end as an error.
             with (
                 open(ends[0], "rb", 0) as source,
                 log or contextlib.nullcontext(),
-                contextlib.suppress(OSError),
+                contextlib.suppress(OSError),  # How a pseudo-terminal reports its end.
             ):
                 while data := source.read(1 << 16):
                     if log:
                         with contextlib.suppress(OSError):  # A full log disk must not block the rank.
                             log.write(data)
-                    text = ""
-                    for line in decoder.decode(data).splitlines(keepends=True):
-                        text += prefix * at_line_start + line
-                        at_line_start = line.endswith("\n")
-                    self._terminal.write(text, console)
+                    lines = []
+                    for line in data.splitlines(keepends=True):
+                        lines.append(prefix * at_line_start + line)
+                        at_line_start = line.endswith(b"\n")
+                    self._terminal.write(b"".join(lines), stream)
 
         thread = threading.Thread(target=relay, name="outlast-output", daemon=True)
         thread.start()

@@ -11,7 +11,6 @@ from ..storage.patience import DEFAULT_SAVE_TIMEOUT_S
 
 DEFAULT_STEP_TIMEOUT_S = 300.0
 DEFAULT_START_TIMEOUT_S = 1800.0
-STDOUT, STDERR = 1, 2
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Timeouts:
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings:
     log_dir: Path | None = None
-    # By local rank: STDOUT, STDERR, or both added together.
+    # By local rank: 1 for stdout, 2 for stderr, 3 for both.
     redirects: dict[int, int] = field(default_factory=dict)
     tee: dict[int, int] = field(default_factory=dict)
     shown_ranks: frozenset[int] | None = None

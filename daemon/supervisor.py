@@ -6,6 +6,7 @@ from enum import Enum, auto
 from ..ops.beacon import Phase
 from ..ops.errors import ExitCode, OutlastError, UsageError
 from ..ops.messages import Crashed, FromRank, StepDone, Trouble
+from ..storage.heartbeat import Progress
 from ..storage.ledger import Ledger
 from . import failures
 from .coordinator import Coordinator
@@ -73,16 +74,22 @@ class Supervisor:
     def warn(self, message: str) -> None:
         self._ledger.emit("warning", self.step, message=message)
 
-    def exit_code(self) -> ExitCode:
-        """Once the verdict is DONE."""
+    def conclude(self) -> tuple[ExitCode, str]:
+        """Once the verdict is DONE: the exit code, and why the run has not finished if that is not plain."""
+        plan, saved = self.coordinator.plan, self._ledger.run.confirmed.checkpoints
+        if saved and self.step > saved[-1].step:
+            self.warn(f"steps {saved[-1].step + 1} to {self.step} could not be saved")
         if self.stopping:
-            return self.stopping.exit_code
-        plan = self.coordinator.plan
-        if plan and plan.action != "finish":
-            self.warn(
-                "the script exited inside its loop, so the steps since the last checkpoint are not saved"
-            )
-        return ExitCode.OK
+            return self.stopping.exit_code, ""
+        if self._uses_trainer and not (plan and plan.action == "finish"):
+            return ExitCode.OK, "the script exited before its loop had ended"
+        return ExitCode.OK, ""
+
+    @property
+    def progress(self) -> Progress:
+        if self._uses_trainer:
+            return self.coordinator.planner.progress(self._settings.ranks)
+        return Progress(self.step, world_size=self._settings.ranks)
 
     @property
     def step(self) -> int:
@@ -138,6 +145,8 @@ class Supervisor:
 
     def _fail(self, rank: Rank, trouble: Trouble) -> None:
         if self.stopping:
+            if trouble.traceback and self.coordinator.is_in_loop(rank):
+                self.warn(f"while stopping, {trouble.message}")
             rank.is_written_off = True
             self.coordinator.lose(rank)
         else:
@@ -147,7 +156,9 @@ class Supervisor:
         active = self._node.active
         all_present = len(active) == self._settings.ranks
         is_ready = self.coordinator.is_training if self._uses_trainer else all_present
-        self._reporter.show(self.step, self.coordinator, len(active), is_ready and not self.stopping)
+        self._reporter.show(
+            self.progress, self.coordinator.planner.generation, is_ready and not self.stopping
+        )
         if self.stopping:
             return
         self._signalled_at = {

@@ -11,6 +11,8 @@ CAUSES: tuple[Cause, ...] = get_args(Cause)
 Event = dict[str, Any]
 
 _MAX_TEXT_CHARACTERS = 16_000
+# Ours, and free of credentials. Programs open them, so they must stay as they are.
+_LOCATIONS = ("url", "report", "log_dir")
 
 
 class Emit(Protocol):
@@ -21,7 +23,7 @@ def new_event(kind: str, step: int, **details: Any) -> Event:
     event: Event = {"time": round(time.time(), 3), "kind": kind, "step": step}
     for name, value in details.items():
         if value is not None and value != "":
-            event[name] = clean_text(value) if isinstance(value, str) else value
+            event[name] = clean_text(value) if isinstance(value, str) and name not in _LOCATIONS else value
     return event
 
 

@@ -27,7 +27,7 @@ class _TerminalLogger:
         self._terminal = terminal
 
     def msg(self, line: str) -> None:
-        self._terminal.write(line + "\n")
+        self._terminal.say(line)
 
     info = warning = error = msg
 

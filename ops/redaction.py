@@ -4,7 +4,11 @@ import os
 import re
 
 _HIDDEN = "***"
-_SECRET_NAME = re.compile(r"SECRET|TOKEN(?!IZER)|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY", re.I)
+_SECRET_NAME = re.compile(
+    r"SECRET|TOKEN(?!IZER|S)|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY", re.I
+)
+# These say where a secret is, or whose it is.
+_POINTER_NAME = re.compile(r"_(ID|FILE|PATH|DIR|NAME)$", re.I)
 # Shorter values, such as "1" or "true", would blank out ordinary text.
 _MIN_SECRET_LENGTH = 6
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/@:]*:[^\s@]+(?=@)")
@@ -14,7 +18,11 @@ _URL_PARAMETER = re.compile(
 
 
 def redact(text: str) -> str:
-    secrets = (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    secrets = (
+        value
+        for name, value in os.environ.items()
+        if _SECRET_NAME.search(name) and not _POINTER_NAME.search(name)
+    )
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, _HIDDEN)

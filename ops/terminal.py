@@ -1,10 +1,14 @@
-"""Shares a terminal between passing lines and a progress bar that stays below them."""
+"""Shares the console between the ranks' output, the log, and a progress bar that stays below them."""
 
 import collections
+import contextlib
+import io
+import os
+import select
+import shutil
 import sys
 import threading
 import time
-from typing import TextIO, cast
 
 from rich.console import Console
 from rich.progress_bar import ProgressBar
@@ -13,36 +17,42 @@ from rich.text import Text
 
 from .quantities import format_duration
 
-_ERASE_LINE = "\r\x1b[2K"
+STDOUT, STDERR = 1, 2
+_ERASE_LINE = b"\r\x1b[2K"
 _REDRAW_S = 0.1
 
 
 class Terminal:
     def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self.interactive = sys.stderr.isatty()
-        self._lock = threading.RLock()
-        self._bar = ""
+        self.interactive = os.isatty(STDERR)
+        self.stdout_is_stderr = False
+        with contextlib.suppress(OSError):
+            self.stdout_is_stderr = os.path.sameopenfile(STDOUT, STDERR)
+        self._lock = threading.Lock()
+        self._bar = b""
         self._bar_is_shown = False
         self._mid_line = False
         self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
 
-    def write(self, text: str, to: TextIO | None = None) -> None:
-        stream = cast(TextIO, to or sys.stderr)
+    def say(self, line: str, stream: int = STDERR) -> None:
+        """On a line of its own, even if a rank has left one unfinished."""
+        self.write(f"{line}\n".encode(errors="replace"), stream, fresh_line=True)
+
+    def write(self, data: bytes, stream: int = STDERR, fresh_line: bool = False) -> None:
+        if stream == STDOUT and not self.stdout_is_stderr:
+            return _write(STDOUT, data)  # Not under the lock: a reader that stalls must not block the log.
         with self._lock:
-            try:
-                self._erase_bar()
-                stream.write(text)
-                stream.flush()
-                if text and stream.isatty():
-                    self._mid_line = not text.endswith("\n")
-                self._draw_bar()
-            except OSError:
-                pass  # A closed terminal or pipe must not keep the run from saving.
+            before = _ERASE_LINE if self._bar_is_shown else b"\n" if fresh_line and self._mid_line else b""
+            if data:
+                self._mid_line = not data.endswith(b"\n")
+            self._bar_is_shown = bool(self._bar) and not self._mid_line
+            _write(STDERR, before + data + (self._bar if self._bar_is_shown else b""))
 
     def show_progress(self, step: int, total: int, loss: float) -> None:
         now = time.monotonic()
-        if not self._console.is_interactive or (self._recent and now - self._recent[-1][0] < _REDRAW_S):
+        if not self.interactive or os.environ.get("TERM") == "dumb":
+            return
+        if self._recent and now - self._recent[-1][0] < _REDRAW_S:
             return
         if self._recent and step < self._recent[-1][1]:
             self._recent.clear()
@@ -54,23 +64,21 @@ class Terminal:
             label += f"  {rate:.3g} steps/s  ETA {format_duration(round(max(total - step, 0) / rate))}"
         row = Table.grid(padding=(0, 1))
         row.add_row(ProgressBar(total, step, width=20), Text(label, no_wrap=True, overflow="crop"))
-        with self._lock, self._console.capture() as capture:
-            self._console.print(row, width=self._console.width - 1)
-        self._bar = capture.get().partition("\n")[0]
-        self.write("")
+        drawn = io.StringIO()
+        Console(file=drawn, force_terminal=True, width=shutil.get_terminal_size().columns - 1).print(row)
+        self._bar = drawn.getvalue().partition("\n")[0].encode(sys.stderr.encoding, errors="replace")
+        self.write(b"")
 
     def hide_progress(self) -> None:
-        self._bar = ""
-        self.write("")
+        self._bar = b""
+        self.write(b"")
 
-    def _erase_bar(self) -> None:
-        if self._bar_is_shown:
-            sys.stderr.write(_ERASE_LINE)
-            sys.stderr.flush()
-            self._bar_is_shown = False
 
-    def _draw_bar(self) -> None:
-        if self._bar and not self._mid_line:
-            sys.stderr.write(self._bar)
-            sys.stderr.flush()
-            self._bar_is_shown = True
+def _write(fd: int, data: bytes) -> None:
+    # A terminal that has been closed, or a `tee` that Ctrl-C has ended, must not keep the run from saving.
+    with contextlib.suppress(OSError):
+        while data:
+            try:
+                data = data[os.write(fd, data) :]
+            except BlockingIOError:
+                select.select([], [fd], [])

@@ -1,25 +1,35 @@
-"""What a node last said of itself, so that `outlast status` can show a run between checkpoints."""
+"""What a node last said of itself. It shows a run between checkpoints, and whether anyone is running it."""
+
+import os
+import socket
+import time
 
 import msgspec
+import psutil
 
 from .store import Store
 
 HEARTBEAT_EVERY_S = 2
+_SILENT_AFTER_S = 3 * HEARTBEAT_EVERY_S
 
 
-class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
-    term: int
+class Progress(msgspec.Struct, frozen=True):
+    step: int = 0
+    total_steps: int | None = None
+    loss: float | None = None
+    world_size: int | None = None
+
+
+class Heartbeat(msgspec.Struct, frozen=True):
     host: str
     pid: int
     time: float
-    step: int
-    total_steps: int | None
-    loss: float | None
-    world_size: int
+    progress: Progress
 
 
-def write_heartbeat(store: Store, heartbeat: Heartbeat) -> None:
-    store.write(_key(heartbeat.term), msgspec.json.encode(heartbeat))
+def write_heartbeat(store: Store, term: int, progress: Progress) -> None:
+    heartbeat = Heartbeat(socket.gethostname(), os.getpid(), time.time(), progress)
+    store.write(_key(term), msgspec.json.encode(heartbeat))
 
 
 def read_heartbeat(store: Store, term: int) -> Heartbeat | None:
@@ -29,10 +39,29 @@ def read_heartbeat(store: Store, term: int) -> Heartbeat | None:
         return None
 
 
+def is_alive(store: Store, term: int, heartbeat: Heartbeat) -> bool:
+    """Watches for a change, because another machine's clock cannot be trusted."""
+    if heartbeat.host == socket.gethostname() and not _is_another_process(heartbeat.pid):
+        return False
+    deadline = time.monotonic() + _SILENT_AFTER_S
+    while time.monotonic() < deadline:
+        time.sleep(0.25)
+        if read_heartbeat(store, term) not in (heartbeat, None):
+            return True
+    return False
+
+
 def delete_earlier_heartbeats(store: Store, term: int) -> None:
     for key in store.keys("nodes"):
         if key.endswith(".json") and key < _key(term):
             store.delete(key)
+
+
+def _is_another_process(pid: int) -> bool:
+    try:
+        return pid != os.getpid() and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def _key(term: int) -> str:

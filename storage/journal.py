@@ -53,6 +53,9 @@ class Journal:
     def read_existing(self) -> RunRecord:
         if record := self.read():
             return record
+        run, inside, _ = self._store.url.rpartition("/checkpoints/")
+        if inside and self._store.read("manifest.json"):
+            raise UsageError(f"{self._store.url} is one checkpoint of a run.\nGive the run's URL: {run}")
         raise UsageError(f"there is no run at {self._store.url}.\nGive the URL that `outlast run` used.")
 
     def append(self, record: RunRecord) -> None:

@@ -39,7 +39,7 @@ def decide(record: RunRecord, trouble: Trouble, limits: Limits, whole: list[Chec
     record = _spend(
         record,
         step=max(record.budget.step, trouble.step),
-        first_traceback=record.budget.first_traceback or trouble.traceback,
+        first_traceback=record.budget.first_traceback or trouble.traceback or trouble.stack,
     )
     match trouble.kind:
         case "nan":

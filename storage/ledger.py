@@ -87,9 +87,8 @@ class Ledger:
         """Raises GaveUp at the top of a ladder. Ranks that fail together spend the budget only once."""
         cause = _CAUSES.get(trouble.kind, "crash")
         step = trouble.step
-        trouble = replace(
-            trouble, message=clean_text(trouble.message), traceback=clean_text(trouble.traceback)
-        )
+        texts = {name: clean_text(getattr(trouble, name)) for name in ("message", "traceback", "stack")}
+        trouble = replace(trouble, **texts)
         self.faulted_at = self.faulted_at or time.monotonic()
         self.emit(
             "fault",
@@ -157,10 +156,13 @@ class Ledger:
             self.run.record = replace(record, ended={**record.ended, self.hello.target: step})
 
     def close(self, exit_code: ExitCode, step: int, reason: str = "") -> None:
+        """A reason beside exit code 0 says why the run has not finished."""
         status, kind = _ENDINGS[exit_code]
+        if exit_code == ExitCode.OK and reason:
+            status = kind = "stopped"
         self.emit(kind, step, reason=reason)
         earlier = self.run.earlier
-        if exit_code == ExitCode.USAGE and earlier.status != "running" and not self.run.has_committed:
+        if kind in ("refused", "stopped") and earlier.status != "running" and not self.run.has_committed:
             status, reason = earlier.status, earlier.reason  # A mistyped command leaves the run as it was.
         with self._lock:
             self.run.record = replace(self.run.record, status=status, reason=clean_text(reason))

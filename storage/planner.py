@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ..ops.errors import ExitCode, OutlastError
 from ..ops.messages import CheckpointRef, Plan, Position, Ready, Restored, SaveDelayed, StepDone, Trouble
+from .heartbeat import Progress
 from .ledger import Ledger
 
 # When ranks report different troubles in one generation, the first of these explains the rest.
@@ -21,10 +22,18 @@ class Planner:
         self.generation = 0
         self.step = ledger.saved_step or 0
         self._ledger = ledger
+        earlier = ledger.run.earlier_progress
+        self._loss = earlier.loss if earlier.step == self.step else None
         self._furthest_step = self.step
         self._reading: CheckpointRef | None = None
         self._recovering_since: float | None = None
         self._steps_redone = 0
+
+    def progress(self, world_size: int) -> Progress:
+        hello, earlier = self._ledger.hello, self._ledger.run.earlier_progress
+        return Progress(
+            self.step, hello.total_steps if hello else earlier.total_steps, self._loss, world_size
+        )
 
     def waits_for_upload(self, readies: list[Ready]) -> bool:
         """Whether the plan depends on how the upload in flight ends. If not, an outage stops nothing."""
@@ -90,13 +99,17 @@ class Planner:
         self.generation, self._reading = plan.generation, plan.checkpoint
         if plan.action == "exit":
             return
+        if plan.action == "finish":
+            self._explain_early_finish(plan)
+        if plan.position.step != self.step:
+            self._loss = None
         self._steps_redone += max(0, self.step - plan.position.step)
         self.step = plan.position.step
         self._recovering_since = self._recovering_since or self._ledger.faulted_at
         self._ledger.faulted_at = None
 
     def step_done(self, done: StepDone) -> None:
-        self.step = done.step
+        self.step, self._loss = done.step, done.loss
         self._furthest_step = max(self._furthest_step, done.step)
         if self._recovering_since:
             seconds = round(time.monotonic() - self._recovering_since, 3)
@@ -111,6 +124,22 @@ class Planner:
     def save_delayed(self, delayed: SaveDelayed) -> None:
         message = "the last snapshot is still being uploaded; training goes on, and this one waits"
         self._ledger.emit("save_delayed", delayed.step, message=message)
+
+    def _explain_early_finish(self, plan: Plan) -> None:
+        hello, step = self._ledger.hello, plan.position.step
+        assert hello
+        assert plan.end_step is not None
+        ended_earlier = hello.target in self._ledger.run.earlier.ended
+        if step > min(plan.end_step, hello.total_steps):
+            message = f"the run is past this loop's end, so the code after it sees the weights of step {step}"
+        elif ended_earlier and step < hello.total_steps and not plan.skips:
+            message = (
+                f"this loop was ended at step {step} by break or stop(), so there is nothing to do; "
+                "to train on, change its target or use another run URL"
+            )
+        else:
+            return
+        self._ledger.emit("warning", step, message=message)
 
     def _is_current(self, position: Position) -> bool:
         return position.timeline == self._ledger.run.record.timeline

@@ -13,7 +13,7 @@ KEPT_INCIDENTS = 10
 # The term is in the name so that a later one can tell uploads that will never be committed.
 SNAPSHOT_FOLDER = re.compile(r"(?:checkpoints|incidents)/\d{1,19}-(?P<term>\d{1,19})t[0-9a-f]{8}")
 
-Status = Literal["running", "finished", "preempted", "interrupted", "failed"]
+Status = Literal["running", "finished", "stopped", "preempted", "interrupted", "failed"]
 
 
 class Retention(Struct, frozen=True):

@@ -5,10 +5,11 @@ import threading
 import uuid
 
 from ..ops.errors import UsageError
+from .heartbeat import Progress, is_alive, read_heartbeat
 from .journal import Deposed, Journal
 from .probe import probe
 from .record import SNAPSHOT_FOLDER, RunRecord, reopened
-from .store import StorageError, Store
+from .store import Store
 
 
 class Run:
@@ -17,10 +18,17 @@ class Run:
     The methods block, and any thread may call them.
     """
 
-    def __init__(self, store: Store, journal: Journal, earlier: RunRecord, record: RunRecord) -> None:
+    def __init__(
+        self,
+        store: Store,
+        journal: Journal,
+        record: RunRecord,
+        earlier: RunRecord,
+        earlier_progress: Progress,
+    ) -> None:
         self.store = store
-        # As the last term left it.
-        self.earlier = earlier
+        # As the last term left them.
+        self.earlier, self.earlier_progress = earlier, earlier_progress
         self.record = record
         self.has_committed = False
         self._journal = journal
@@ -32,19 +40,22 @@ class Run:
 
     @classmethod
     def open(cls, store: Store, script: str, accept_changes: bool = False) -> "Run":
-        """Starts a new term, which fences off whoever held the last."""
+        """Starts a new term, which fences off whoever held the last. Refuses while they are alive."""
         journal = Journal(store)
-        try:
-            probe(store)
-            while True:
-                record = journal.read() or RunRecord(run_id=uuid.uuid4().hex[:12], script=script)
-                if record.checkpoints and record.script != script and not accept_changes:
-                    raise changed_run_error(store, [f"script: was {record.script}, now {script}"])
-                with contextlib.suppress(Deposed):
-                    journal.append(current := reopened(record))
-                    return cls(store, journal, record, current)
-        except StorageError as error:
-            raise UsageError(str(error)) from None
+        probe(store)
+        while True:
+            record = journal.read() or RunRecord(run_id=uuid.uuid4().hex[:12], script=script)
+            if record.checkpoints and record.script != script and not accept_changes:
+                raise changed_run_error(store, [f"script: was {record.script}, now {script}"])
+            last = read_heartbeat(store, record.term)
+            if last and record.status == "running" and is_alive(store, record.term, last):
+                raise UsageError(
+                    f"the run at {store.url} is going on, in process {last.pid} on {last.host}.\n"
+                    "Stop that first, or use another --run-url for a new run."
+                )
+            with contextlib.suppress(Deposed):
+                journal.append(current := reopened(record))
+                return cls(store, journal, current, record, last.progress if last else Progress())
 
     @property
     def confirmed(self) -> RunRecord:

@@ -1,6 +1,5 @@
 """Carries snapshots, decisions and events to storage in the background, through any outage."""
 
-import concurrent.futures
 import contextlib
 import functools
 import time
@@ -9,7 +8,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from ..ops.background import in_background
-from ..ops.errors import OutlastError, UsageError
+from ..ops.errors import OutlastError
 from ..ops.events import clean_text
 from ..ops.messages import Share
 from ..ops.quantities import format_duration
@@ -51,11 +50,6 @@ class Scribe:
             except StorageError as error:
                 self._failed(work, error)
 
-    def finish(self, timeout_s: float) -> None:
-        """A last try at exit. A failure is logged, and does not change how the run ended."""
-        with contextlib.suppress(concurrent.futures.TimeoutError):
-            in_background(self.catch_up).exception(timeout_s)
-
     def timed_out(self, waited_s: float) -> OutlastError:
         saved = [ref.step for ref in self._run.confirmed.checkpoints]
         kept = f"The checkpoint of step {saved[-1]} is safe." if saved else "No checkpoint was committed."
@@ -75,7 +69,7 @@ class Scribe:
         upload = Upload(self._run.store, folder, first.position, first.contents, sources)
         try:
             ref = self._persist("upload", upload.attempt)
-        except UsageError:
+        except StorageError:
             with contextlib.suppress(StorageError):
                 self._run.store.delete_folder(folder)
             raise
@@ -94,7 +88,7 @@ class Scribe:
     def _persist(self, work: str, call: Callable[[], T]) -> T:
         def on_failure(error: StorageError) -> None:
             if error.refused and self._ledger.hello and not self._run.confirmed.checkpoints:
-                raise UsageError(str(error))  # Nothing has been trained yet, so say so at once.
+                raise error  # Nothing has been trained yet, so say so at once.
             self._failed(work, error)
 
         result = persist(call, on_failure)

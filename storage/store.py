@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 
 from ..ops.background import for_each
-from ..ops.errors import OutlastError
+from ..ops.errors import UsageError
 
 
-class StorageError(OutlastError):
+class StorageError(UsageError):
     def __init__(self, message: str, *, refused: bool) -> None:
         super().__init__(message)
         # The store answered and said no, as opposed to not answering.

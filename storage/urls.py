@@ -33,7 +33,7 @@ def open_store(url: str | os.PathLike[str]) -> Store:
         return _folder(url)
     match scheme.lower():
         case "file":
-            return _folder(unquote(rest))
+            return _folder(unquote(re.sub("^localhost/", "/", rest)))
         case "s3" | "s3a":
             return _bucket(url, rest)
     raise _bad(url, f"the scheme {scheme!r} is not supported")

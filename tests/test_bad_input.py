@@ -26,6 +26,8 @@ TRAIN = str(SCRIPTS / "train.py")
         ([f"--run-url={TRAIN}/run", TRAIN], "Part of that path is a file"),
         (["--step-timeout", "soon", TRAIN], "--step-timeout: 'soon' is not a duration"),
         (["--memory-limit=8Q", TRAIN], "--memory-limit: '8Q' is not a size"),
+        (["--memory-limit=8", TRAIN], "'8' is 8 B"),
+        (["-m", "train.py"], "Leave -m out"),
         (["--nproc-per-node=0", TRAIN], "--nproc-per-node: '0'"),
         (["--nnodes=2:4", TRAIN], "--nnodes: '2:4' is not supported"),
         (["--numa_binding=node", TRAIN], "--numa-binding: this flag of torchrun is not supported"),
@@ -74,6 +76,7 @@ def test_denied_access_names_no_secret(node, minio):
 def test_a_missing_bucket_is_not_made(node, minio):
     assert "the bucket absent does not exist" in node.run(url="s3://absent/run").error(2)
     assert not minio.fs.exists("absent")
+    assert outlast("verify", "s3://absent/run").code == 2
 
 
 def test_a_store_that_does_not_answer(node):
@@ -93,6 +96,20 @@ def test_a_small_dev_shm(node):
     assert "/dev/shm is too small" in error and "--shm-size" in error
     assert "Traceback" not in job.stderr and not job.faults
     assert listed("checkpoints", job.url) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("def (", "SyntaxError"),
+        ("import argparse; argparse.ArgumentParser().parse_args()", "refused its arguments"),
+    ],
+)
+def test_a_mistake_that_no_restart_can_mend_is_not_retried(node, source, expected):
+    (script := node.folder / "wrong.py").write_text(source)
+    job = node.run("--start-method=spawn", script=script)
+    assert expected in job.error(2)
+    assert not job.faults
 
 
 def test_a_module_that_cannot_be_preloaded(node):

@@ -1,4 +1,5 @@
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,7 @@ def test_a_changed_model_is_refused_with_the_difference(node, finished_run):
     assert "lr of parameter group 0: was 0.01, now 0.5" in error
     assert "does not fit this script" in node.run("--accept-changes", width=20).error(2)
     assert listed("checkpoints", finished_run) == before
-    assert listed("status", finished_run)[0]["status"] == "finished"
+    assert "finished\nstep        40 of 40, loss" in outlast("status", finished_run).out
     assert outlast("verify", finished_run).code == 0
 
 
@@ -140,12 +141,16 @@ def test_a_disk_that_fills_up_gives_one_error_and_keeps_what_was_committed(node)
     assert outlast("verify", copy).code == 0
 
 
-def test_a_second_agent_on_the_url_fences_off_the_first(node, undisturbed):
+def test_a_second_agent_is_refused_beside_a_live_one_and_fences_off_a_frozen_one(node, undisturbed):
     first = node.run(faults=[fault("gate", 15)])
     first.wait_for_gate()
     first.wait_for_event("checkpoint", step=10)
+    assert f"is going on, in process {first.process.pid}" in node.run(lr=0.5).error(2)
+
+    first.process.send_signal(signal.SIGSTOP)
     second = node.run().finish()
     before = listed("checkpoints", node.url)
+    first.process.send_signal(signal.SIGCONT)
     first.open_gate(15)
     assert "taken over" in first.error(70)
     assert listed("checkpoints", node.url) == before

@@ -187,5 +187,8 @@ def test_any_other_value_is_refused_or_is_positive_and_bounded(text, parse):
 
 def test_secrets_are_taken_out_of_text(monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0123456789")
+    monkeypatch.setenv("MAX_TOKENS", "100000")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "research")
+    assert redact("/research/lm-100000") == "/research/lm-100000"
     text = "key 0123456789 at https://me:pw@host/a?X-Amz-Signature=abc&part=2"
     assert redact(text) == "key *** at https://***@host/a?X-Amz-Signature=***&part=2"

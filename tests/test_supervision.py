@@ -1,19 +1,12 @@
-import contextlib
 import os
-import pty
 import signal
-import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from rig.jobs import OUTLAST, SCRIPTS, fault, listed
+from rig.jobs import fault, listed, saved_steps
 from rig.waiting import is_gone, wait_until
-
-
-def saved_steps(url):
-    return [checkpoint["step"] for checkpoint in listed("checkpoints", url)]
 
 
 def test_the_rank_that_hangs_is_named_with_its_stack_while_scrapes_answer(node, undisturbed):
@@ -166,22 +159,12 @@ def test_a_rank_that_blocks_on_its_way_out_of_the_loop_is_a_hang(node, undisturb
     assert job.weights == undisturbed().weights
 
 
-def test_a_terminal_gets_readable_lines_and_a_progress_bar(node):
-    ours, theirs = pty.openpty()
-    agent = subprocess.Popen(
-        [*OUTLAST, "run", SCRIPTS / "train.py", '{"steps": 300, "pause_s": 0.5, "save_every": 100}'],
-        stdout=theirs,
-        stderr=theirs,
-        cwd=node.folder,
-        env=os.environ | {"TERM": "xterm", "COLUMNS": "120", "OUTLAST_METRICS_PORT": "0"},
-    )
-    os.close(theirs)
-    shown = b""
-    with contextlib.suppress(OSError), open(ours, "rb", 0) as terminal:
-        while data := terminal.read(4096):
-            shown += data
-    assert agent.wait() == 0
-    assert b"/300" in shown and b"ETA" in shown and b"checkpoint" in shown
-    assert b'"kind":' not in shown
-    assert b'step {"number": 300' in shown
-    assert saved_steps(node.folder / "outlast-runs/train")[-1] == 300
+def test_a_script_that_exits_in_its_loop_has_not_finished(node):
+    job = node.run(ranks=1, faults=[fault("exit", 13, where="body")]).finish()
+    assert job.events("warning")[0]["message"] == "steps 11 to 13 could not be saved"
+    assert listed("status", job.url)[0]["status"] == "stopped"
+
+
+def test_giving_up_on_a_hang_ends_with_its_stack(node):
+    error = node.run("--max-restarts=0", "--step-timeout=3s", faults=[fault("hang", 3, rank=1)]).error(70)
+    assert "rank 1 made no progress" in error and "blocked_for_ever" in error

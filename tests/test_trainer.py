@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import ConstantLR, MultiStepLR, SequentialLR, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from outlast.ops import OutlastError
@@ -30,7 +31,7 @@ def make(tmp_path, monkeypatch):
         samples = TensorDataset(torch.randn(50, 4).to(dtype), torch.randn(50, 4).to(dtype), torch.arange(50))
         model = net() if net else nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).to(dtype)
         optimizer = options.pop("optimizer", torch.optim.AdamW)(model.parameters(), lr=lr)
-        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7, 0.5)
+        scheduler = options.pop("schedule", lambda each: StepLR(each, 7, 0.5))(optimizer)
         batches = Batches(samples, **{"size": 16, "micro_size": 5} | (data or {}))
         options = {"save_every": 5, "run_url": tmp_path / url} | options
         trainer = Trainer(model, optimizer, loss, batches, scheduler=scheduler, **options)
@@ -60,7 +61,7 @@ def test_it_matches_a_plain_loop_on_the_same_batches(make):
     trainer = make(loss=weighted)
     plain = copy.deepcopy(trainer.model)
     optimizer = torch.optim.AdamW(plain.parameters(), lr=0.01)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7, 0.5)
+    scheduler = StepLR(optimizer, 7, 0.5)
     for step in trainer.steps(30):
         batch = trainer.samples[torch.cat(seen)]
         expected = weighted(plain, batch)
@@ -167,6 +168,7 @@ def test_leaving_early_saves_and_ends_the_run(make, how):
             break
     assert listed("checkpoints", trainer.url)[-1]["step"] == 7
     assert list(make().steps(100)) == []
+    assert "by break or stop()" in listed("events", trainer.url)[-2]["message"]
     assert [step.number for step in make().steps(9)] == [8, 9]
 
 
@@ -235,6 +237,32 @@ def test_an_accepted_learning_rate_takes_effect(make, monkeypatch):
         == again.optimizer.param_groups[0]["lr"]
         == pytest.approx(0.05)
     )
+
+
+def test_a_changed_schedule_is_refused_and_takes_effect_once_accepted(make, monkeypatch):
+    def drop_at(milestone):
+        return lambda each: SequentialLR(
+            each, [ConstantLR(each, 0.5, 2), MultiStepLR(each, [milestone])], [2]
+        )
+
+    make(schedule=drop_at(50)).fit(5)
+    with pytest.raises(OutlastError, match=r"milestones of the scheduler: was .*50.*, now .*6"):
+        make(schedule=drop_at(6)).fit(10)
+    monkeypatch.setenv("OUTLAST_ACCEPT_CHANGES", "1")
+    (changed := make(schedule=drop_at(6))).fit(10)
+    (whole := make(url="whole", schedule=drop_at(6))).fit(10)
+    assert_same_bits(changed, whole)
+
+
+def test_eval_in_the_body_does_not_reach_the_next_step(make):
+    def noisy():
+        return nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Dropout(0.5).eval())
+
+    (whole := make(url="whole", net=noisy)).fit(6)
+    trainer = make(net=noisy)
+    for step in trainer.steps(6):
+        trainer.model.train(step.number > 3)
+    assert_same_bits(trainer, whole)
 
 
 def test_a_batch_that_poisons_the_optimizer_is_rolled_back_and_skipped(make):

@@ -31,6 +31,11 @@ class Link(ABC):
     def save_is_requested(self) -> bool:
         return self._save_requested_after >= self._snapshot_step
 
+    @property
+    def is_stopping(self) -> bool:
+        """A signal has come, and this process alone must save."""
+        return False
+
     def check(self) -> None:
         if self.beacon.step > self._last_step_allowed:
             raise Abandoned

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..ops.beacon import Phase
-from ..ops.errors import is_out_of_memory
+from ..ops.errors import GaveUp, is_out_of_memory
 from ..ops.messages import Plan, Position, Ready, Restored, Span, StepDone, Trouble, micro_size_at
 from ..storage.checkpoint import Damaged
 from ..storage.patience import persist
@@ -120,8 +120,10 @@ class Replica:
 
         def on_failure(error: StorageError) -> None:
             # An outage is no reason to pass over a checkpoint that may be whole.
-            if error.refused or time.monotonic() > deadline:
+            if error.refused:
                 raise error
+            if time.monotonic() > deadline:
+                raise GaveUp(f"{error}\nThe checkpoint could not be read within --save-timeout.")
             self._link.beacon.show_alive()
             self._link.check()
 

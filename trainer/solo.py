@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from ..ops.background import in_background
 from ..ops.beacon import Beacon
 from ..ops.errors import ExitCode, OutlastError, UsageError, format_error
 from ..ops.events import new_event
@@ -37,6 +36,7 @@ from ..storage.record import Retention
 from ..storage.run import Run
 from ..storage.scribe import Scribe
 from ..storage.slot import new_slot
+from ..storage.upkeep import Upkeep
 from ..storage.urls import default_url, open_store
 from .link import Link
 
@@ -62,16 +62,25 @@ class SoloLink(Link):
         self._planner = Planner(self._ledger, self._timeout_s)
         self._scribe = Scribe(self._ledger, self._events, count_failure=lambda: None)
         self._upload: tuple[int, Future[Any]] | None = None
-        self._catching_up = in_background(lambda: None)
+        self._upkeep: Upkeep | None = None
+        self._is_insistent = False
         self._emit("started", self._planner.step, url=store.url, run_id=self.run_id, term=run.record.term)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._planner.exit_code is not None and not self._is_insistent
 
     def send(self, message: FromRank) -> None:
         match message:
             case Hello():
                 self._ledger.greet(message)
+                self._upkeep = Upkeep(self._ledger.run, self._scribe, self._planner.progress(1))
             case StepDone():
                 self._planner.step_done(message)
                 self._uploading_step()
+                assert self._upkeep
+                self._upkeep.check()
+                self._upkeep.progress = self._planner.progress(1)
             case Restored():
                 self._planner.restored(message)
             case SaveDelayed():
@@ -103,6 +112,7 @@ class SoloLink(Link):
 
     def on_signal(self, number: int) -> None:
         if self._planner.exit_code and number == signal.SIGINT:
+            self._is_insistent = True
             raise KeyboardInterrupt
         self._planner.exit_code = self._planner.exit_code or ExitCode.for_signal(number)
         self._receive(Regroup(self.beacon.step))
@@ -118,7 +128,9 @@ class SoloLink(Link):
             self._ledger.close(code, step, str(error) or type(error).__name__)
         else:
             self._ledger.close(exit_code or ExitCode.OK, step)
-        self._scribe.finish(timeout_s=10)
+        upkeep = self._upkeep or Upkeep(self._ledger.run, self._scribe, self._planner.progress(1))
+        upkeep.progress, self._upkeep = self._planner.progress(1), None
+        upkeep.close(timeout_s=10)
 
     def _emit(self, kind: str, step: int, **details: Any) -> None:
         event = new_event(kind, step, **details)
@@ -128,8 +140,6 @@ class SoloLink(Link):
     def _uploaded(self, upload: Future[Any]) -> None:
         if self._upload and self._upload[1] is upload:
             self._receive(Uploaded())
-        if self._catching_up.done():
-            self._catching_up = in_background(self._scribe.catch_up)
 
     def _uploading_step(self) -> int | None:
         """Raises what the last upload raised."""

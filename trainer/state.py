@@ -10,7 +10,7 @@ import torch
 from ..ops.errors import UsageError
 from ..storage import codec
 from .gradients import is_finite
-from .hyperparameters import adopt_changes, first_hyperparameters
+from .hyperparameters import adopt_in_optimizer, describe, first_hyperparameters, with_changes
 from .torch_private import COMPILED_PREFIX
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -32,7 +32,7 @@ class State:
     ) -> None:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self._extra = dict(extra)
-        self._hyperparameters = first_hyperparameters(optimizer)
+        self._hyperparameters = first_hyperparameters(optimizer, scheduler)
         in_model = set(model.parameters())
         # Such as a learned temperature that lives in the loss function.
         self._loose = [parameter for parameter in self.optimized() if parameter not in in_model]
@@ -48,11 +48,7 @@ class State:
             "optimizer": type(self.optimizer).__name__,
             "scheduler": type(self.scheduler).__name__ if self.scheduler else "none",
             "state": ", ".join(sorted(self._extra)) or "none",
-            **{
-                f"{name} of parameter group {number}": repr(value)
-                for number, group in enumerate(self._hyperparameters)
-                for name, value in group.items()
-            },
+            **describe(self._hyperparameters),
             **{
                 f"shape of {name}": f"{list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
                 for name, value in self._weights().items()
@@ -95,11 +91,14 @@ class State:
             self._load_optimizer(saved["optimizer"])
         except (ValueError, KeyError) as error:
             raise _does_not_fit(f"its optimizer is another: {error}") from None
+        was, now = saved["hyperparameters"], self._hyperparameters
+        adopt_in_optimizer(was, now, self.optimizer)
         if self.scheduler:
-            self.scheduler.load_state_dict(saved["scheduler"])
+            self.scheduler.load_state_dict(
+                with_changes(saved["scheduler"], was["scheduler"], now["scheduler"])
+            )
         for name, item in self._extra.items():
             item.load_state_dict(saved["state"][name])
-        adopt_changes(saved["hyperparameters"], self._hyperparameters, self.optimizer, self.scheduler)
 
     def _weights(self) -> dict[str, Any]:
         weights = self.model.state_dict(keep_vars=True)

@@ -30,6 +30,8 @@ from .stepper import LossFunction
 from .target import Target
 from .torch_private import default_group_was_used
 
+_Modes = list[tuple[torch.nn.Module, bool]]
+
 
 class Trainer:
     """Trains `model` so that faults cost the step in flight at most, and change no bit of the result.
@@ -108,15 +110,19 @@ class Trainer:
         try:
             with _signals_sent_to(link):
                 link.send(self._hello(target))
+                modes = [(module, module.training) for module in self.model.modules()]
                 steps = self._replica.run(target)
                 for step in steps:
                     try:
                         yield step
                     except GeneratorExit:
-                        if not left_on_purpose(sys._getframe().f_back):
+                        if left_on_purpose(sys._getframe().f_back):
+                            self.stop()
+                        elif not link.is_stopping:
                             raise
-                        self._finish_after_break(steps)
+                        self._wind_down(steps, modes)
                         return
+                    _restore_modes(modes)
         except GeneratorExit:
             error = OutlastError("the loop was left by an exception, or by other means than break")
             raise
@@ -128,8 +134,9 @@ class Trainer:
             self._replica.close()
             link.leave(error)
 
-    def _finish_after_break(self, steps: Iterator[Step]) -> None:
-        self.stop()
+    def _wind_down(self, steps: Iterator[Step], modes: _Modes) -> None:
+        """Saves and ends the run, after the loop's body has gone."""
+        _restore_modes(modes)
         try:
             for _ in steps:
                 pass
@@ -174,6 +181,13 @@ class _Steps:
         return next(self._begun)
 
 
+def _restore_modes(modes: _Modes) -> None:
+    """An eval() in the loop's body, often on one rank only, must not reach the next step."""
+    for module, training in modes:
+        if module.training != training:
+            module.training = training
+
+
 def _link_to(run_url: str | os.PathLike[str] | None) -> Link:
     link = _agent_link()
     if link is None:
@@ -206,6 +220,7 @@ def _exit_now(error: BaseException) -> None:
     code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
     if not isinstance(error, SystemExit):
         sys.excepthook(type(error), error, error.__traceback__)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
     os._exit(code)

@@ -32,6 +32,10 @@ def listed(verb, url):
     return [json.loads(line) for line in result.out.splitlines()]
 
 
+def saved_steps(url):
+    return [checkpoint["step"] for checkpoint in listed("checkpoints", url)]
+
+
 def fault(what, step, rank=0, where="loss", times=1):
     """For scripts/train.py: `what` strikes `rank` in the attempt at `step`."""
     return {"what": what, "step": step, "rank": rank, "where": where, "times": times}

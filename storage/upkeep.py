@@ -1,0 +1,50 @@
+"""The writes that go on beside training for as long as a run is open."""
+
+import concurrent.futures
+import contextlib
+import threading
+
+from ..ops.background import in_background
+from .heartbeat import HEARTBEAT_EVERY_S, Progress, delete_earlier_heartbeats, write_heartbeat
+from .run import Run
+from .scribe import Scribe
+from .store import StorageError
+
+_CATCH_UP_EVERY_S = 0.25
+
+
+class Upkeep:
+    def __init__(self, run: Run, scribe: Scribe, progress: Progress) -> None:
+        self.progress = progress
+        self._store, self._term, self._scribe = run.store, run.record.term, scribe
+        self._closing = threading.Event()
+        # Apart, so that a long prune does not look like a dead node.
+        self._workers = [in_background(self._keep_catching_up), in_background(self._keep_beating)]
+
+    def check(self) -> None:
+        """Raises if another process has taken the run over."""
+        for worker in self._workers:
+            if worker.done() and not self._closing.is_set():
+                worker.result()
+
+    def close(self, timeout_s: float) -> None:
+        """Each has one last try. A failure is logged, and does not change how the run ended."""
+        self._closing.set()
+        concurrent.futures.wait(self._workers, timeout_s)
+
+    def _keep_catching_up(self) -> None:
+        while not self._closing.wait(_CATCH_UP_EVERY_S):
+            self._scribe.catch_up()
+        self._scribe.catch_up()
+
+    def _keep_beating(self) -> None:
+        self._beat()
+        with contextlib.suppress(StorageError):
+            delete_earlier_heartbeats(self._store, self._term)
+        while not self._closing.wait(HEARTBEAT_EVERY_S):
+            self._beat()
+        self._beat()
+
+    def _beat(self) -> None:
+        with contextlib.suppress(StorageError):
+            write_heartbeat(self._store, self._term, self.progress)

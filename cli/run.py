@@ -32,6 +32,10 @@ def _settings(options: argparse.Namespace) -> Settings:
         raise UsageError(
             "--preload has no effect on ranks that start cold (--start-method spawn, --no-python)."
         )
+    if options.preemption_endpoint and not options.preemption_notice:
+        raise UsageError(
+            "--preemption-endpoint needs --preemption-notice, to say which cloud's protocol it speaks."
+        )
 
     def by_rank(streams: int | dict[int, int]) -> dict[int, int]:
         return streams if isinstance(streams, dict) else dict.fromkeys(range(ranks), streams)
@@ -66,6 +70,8 @@ def _settings(options: argparse.Namespace) -> Settings:
         warm_start=_is_warm(options),
         preload=tuple(options.preload or ()),
         stop_signals=options.signals_to_handle,
+        preemption_notice=options.preemption_notice,
+        preemption_endpoint=options.preemption_endpoint,
         monitor_interval_s=min(options.monitor_interval, 1),
         master_port=_master_port(options),
         rendezvous_id=options.rdzv_id,

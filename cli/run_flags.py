@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..daemon.notices import CLOUDS
 from ..ops.endpoints import DEFAULT_PORT
 from ..ops.errors import UsageError
 from ..ops.quantities import format_size, parse_count, parse_duration, parse_size, parse_switch
@@ -36,7 +37,7 @@ class Flag:
 
 def _choice(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text not in choices:
+        if (text := text.strip().lower()) not in choices:
             raise ValueError(f"{text!r} is not supported; use {' or '.join(choices)}")
         return text
 
@@ -100,6 +101,15 @@ def _memory(text: str) -> int:
     return size
 
 
+def _endpoint(text: str) -> str:
+    match = re.fullmatch(
+        r"(?:http://)?((?:[\w.-]+|\[[\da-f:]+\])(?::(\d+))?(?:/[\w./-]*)?)", text.strip(), re.I | re.A
+    )
+    if not match or int(match[2] or 0) > 65535:
+        raise ValueError("write it as http://HOST or http://HOST:PORT")
+    return f"http://{match[1].rstrip('/')}"
+
+
 def _refuse(_: str) -> None:
     raise ValueError("this flag of torchrun is not supported")
 
@@ -125,6 +135,14 @@ OWN = (
     ),
     Flag("cgroup-dir", "DIR", _folder, None, "the container's memory cgroup (default: found from /proc)"),
     Flag("preload", "MODULES", _items, None, "more modules to import once, before ranks are forked"),
+    Flag(
+        "preemption-notice",
+        "CLOUD",
+        _choice(*CLOUDS),
+        None,
+        "save and exit on a notice from aws, gcp or azure",
+    ),
+    Flag("preemption-endpoint", "URL", _endpoint, None, "where to ask for it (default: the cloud's own)"),
     Flag("metrics-host", "ADDRESS", str.strip, "127.0.0.1", "where /metrics, /healthz and /readyz listen"),
     Flag("metrics-port", "PORT", _port, None, f"their port (default: {DEFAULT_PORT}, or any free one)"),
 )

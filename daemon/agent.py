@@ -15,6 +15,7 @@ from .cgroup import Cgroup
 from .launcher import Launcher
 from .memory import MemoryWatch
 from .node import Node
+from .notices import watch_for_notice
 from .output import Output
 from .reporter import Reporter
 from .settings import Settings
@@ -54,6 +55,10 @@ def run_agent(settings: Settings) -> ExitCode:
         metrics=f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics",
         log_dir=output.folder and str(output.folder),
     )
+    if settings.preemption_notice:
+        watch_for_notice(
+            settings.preemption_notice, settings.preemption_endpoint, signals.preempt, supervisor.warn
+        )
 
     exit_code, reason = ExitCode.GAVE_UP, "the agent failed"
     try:
@@ -90,6 +95,7 @@ def _supervise(
 
     launcher.wait_until_loaded(should_stop=lambda: signals.first is not None)
     if signals.first:
+        supervisor.heed_signals()
         return ExitCode.for_signal(signals.first), ""
     if launcher.warning:
         supervisor.warn(launcher.warning)

@@ -58,6 +58,8 @@ class Settings:
     warm_start: bool = True
     preload: tuple[str, ...] = ()
     stop_signals: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGINT)
+    preemption_notice: str | None = None
+    preemption_endpoint: str | None = None
     monitor_interval_s: float = 0.1
     master_port: int = 0
     rendezvous_id: str | None = None

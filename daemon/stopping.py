@@ -13,35 +13,46 @@ from .node import Node
 class Signals:
     def __init__(self, numbers: tuple[signal.Signals, ...]) -> None:
         self.first: signal.Signals | None = None
+        self.reason = ""
         self.is_insistent = False
         self.wake: Callable[[], None] = lambda: None
         for number in numbers:
             if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup
                 signal.signal(number, self._note)
 
+    def preempt(self, reason: str) -> None:
+        """A cloud's notice counts as SIGTERM."""
+        self._stop(signal.SIGTERM, reason)
+
     def _note(self, number: int, _frame: object) -> None:
         self.is_insistent |= self.first is not None and number == signal.SIGINT
-        self.first = self.first or signal.Signals(number)
+        self._stop(signal.Signals(number), f"the agent got {signal.Signals(number).name}")
+
+    def _stop(self, number: signal.Signals, reason: str) -> None:
+        if not self.first:
+            self.reason, self.first = reason, number
         self.wake()
 
 
 class Stopping:
     def __init__(
         self,
-        number: signal.Signals,
+        signals: Signals,
         grace_s: float,
         node: Node,
         ledger: Ledger,
         coordinator: Coordinator,
         now: float,
     ) -> None:
+        number = signals.first
+        assert number
         self.exit_code = ExitCode.for_signal(number)
         self.deadline = now + grace_s
         self._grace_s = grace_s
         self._node, self._ledger, self._coordinator = node, ledger, coordinator
         step = coordinator.planner.step
         if self.exit_code == ExitCode.PREEMPTED:
-            ledger.preempted(step, f"the agent got {number.name}")
+            ledger.preempted(step, signals.reason)
         ledger.emit("stopping", step, signal=number.name, grace_seconds=grace_s)
         coordinator.stop(self.exit_code)
         for rank in node.ranks.values():

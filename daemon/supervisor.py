@@ -53,9 +53,9 @@ class Supervisor:
 
     def tick(self) -> Verdict:
         for rank, news in self._node.poll(max(0, self._next_look - time.monotonic())):
-            self._heed_signals()
+            self.heed_signals()
             self._receive(rank, news)
-        self._heed_signals()
+        self.heed_signals()
         now = time.monotonic()
         if now >= self._next_look:
             self._next_look = now + self._settings.monitor_interval_s
@@ -102,12 +102,10 @@ class Supervisor:
     def _uses_trainer(self) -> bool:
         return bool(self._ledger.hello or self._ledger.run.record.identity)
 
-    def _heed_signals(self) -> None:
+    def heed_signals(self) -> None:
         if self._signals.first and not self.stopping:
             grace_s, now = self._settings.timeouts.shutdown_s, time.monotonic()
-            self.stopping = Stopping(
-                self._signals.first, grace_s, self._node, self._ledger, self.coordinator, now
-            )
+            self.stopping = Stopping(self._signals, grace_s, self._node, self._ledger, self.coordinator, now)
 
     def _receive(self, rank: Rank, news: FromRank | Exit) -> None:
         if rank.is_written_off:

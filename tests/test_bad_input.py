@@ -27,6 +27,8 @@ TRAIN = str(SCRIPTS / "train.py")
         (["--step-timeout", "soon", TRAIN], "--step-timeout: 'soon' is not a duration"),
         (["--memory-limit=8Q", TRAIN], "--memory-limit: '8Q' is not a size"),
         (["--memory-limit=8", TRAIN], "'8' is 8 B"),
+        (["--preemption-notice=ibm", TRAIN], "use aws or gcp or azure"),
+        (["--preemption-endpoint=https://me:password@127.0.0.1", TRAIN], "write it as http://HOST"),
         (["-m", "train.py"], "Leave -m out"),
         (["--nproc-per-node=0", TRAIN], "--nproc-per-node: '0'"),
         (["--nnodes=2:4", TRAIN], "--nnodes: '2:4' is not supported"),

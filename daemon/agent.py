@@ -4,6 +4,7 @@ import concurrent.futures
 import math
 import socket
 import time
+from collections.abc import Callable
 
 from ..ops.endpoints import listen, listen_for_scrapes
 from ..ops.errors import ExitCode, OutlastError
@@ -23,6 +24,7 @@ from .stopping import Signals
 from .supervisor import Supervisor
 
 _LAST_WRITES_S = 10
+_OUTPUT_WAIT_S = 0.5
 
 
 def run_agent(settings: Settings) -> ExitCode:
@@ -30,9 +32,11 @@ def run_agent(settings: Settings) -> ExitCode:
     store = open_store(settings.run_url)
     scrapes = listen_for_scrapes(settings.metrics_host, settings.metrics_port)
     ranks_meet = listen("127.0.0.1", settings.master_port, "--master-port")
-    log = Log()
-    output = Output(settings.output, settings.role, log.terminal)
+    log = Log(never_block=True)
     signals = Signals(settings.stop_signals)
+    output = Output(
+        settings.output, settings.role, log.terminal, is_stopping=lambda: signals.first is not None
+    )
     launcher = Launcher(settings, uses_s3=store.url.startswith("s3://"))
     try:
         node = Node(settings.ranks, launcher, output)
@@ -73,12 +77,21 @@ def run_agent(settings: Settings) -> ExitCode:
     finally:
         node.close()
         log.terminal.hide_progress()
+        output.drain(give_up=_after(_OUTPUT_WAIT_S))
         # A snapshot that is on its way is still worth having.
         upload = supervisor.coordinator.snapshots.upload
         if upload and not supervisor.stopping:
             concurrent.futures.wait([upload], _LAST_WRITES_S)
         reporter.ledger.close(exit_code, supervisor.step, reason)
         reporter.close(supervisor.progress, _time_left_s(supervisor, signals))
+        # The end of a script's output is often its result, so only a signal cuts this short.
+        waited_enough = _after(_OUTPUT_WAIT_S)
+        output.drain(give_up=lambda: signals.first is not None and waited_enough())
+
+
+def _after(seconds: float) -> Callable[[], bool]:
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() >= deadline
 
 
 def _supervise(

@@ -132,7 +132,7 @@ class Coordinator:
     def _regroup(self, after_step: int = -1) -> None:
         for rank, ready in self._in_loop.items():
             if ready is None:
-                rank.send(Regroup(after_step))
+                rank.send(Regroup(after_step, self.planner.exit_code or 0))
 
     def _readies(self, members: list[Rank]) -> list[Ready]:
         return [ready for rank in members if (ready := self._in_loop[rank])]

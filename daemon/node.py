@@ -92,7 +92,6 @@ class Node:
         for rank in self.ranks.values():
             self.kill(rank)
         self._launcher.close()
-        self._output.drain()
 
     def _launch(self, number: int, more: dict[str, str]) -> Rank:
         folder = self._output.folder_of(number, self.restarts)

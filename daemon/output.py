@@ -2,24 +2,31 @@
 
 import contextlib
 import os
-import stat
+import select
 import tempfile
 import termios
 import threading
 import tty
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from string import Template
 from typing import BinaryIO
 
 from ..ops.errors import UsageError
+from ..ops.outlet import is_file
 from ..ops.terminal import STDERR, STDOUT, Terminal
 from .settings import OutputSettings
 
 _PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"
+_POLL_S = 0.05
+_CHUNK_BYTES = 64 * 1024
 
 
 class Output:
-    def __init__(self, settings: OutputSettings, role: str, terminal: Terminal) -> None:
+    def __init__(
+        self, settings: OutputSettings, role: str, terminal: Terminal, is_stopping: Callable[[], bool]
+    ) -> None:
+        self._is_stopping = is_stopping
         self._settings, self._role, self._terminal = settings, role, terminal
         self._relays: list[threading.Thread] = []
         self.folder: Path | None = None
@@ -45,10 +52,14 @@ class Output:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def drain(self) -> None:
-        """Call once the ranks are gone, so that nothing of theirs is printed after our last word."""
+    def drain(self, give_up: Callable[[], bool]) -> None:
+        """Once the ranks are gone, waits for the console's reader to take all that is on its way."""
         for relay in self._relays:
-            relay.join(timeout=5)
+            while relay.is_alive() and not give_up():
+                relay.join(_POLL_S)
+        for stream in (STDOUT, STDERR):
+            while not self._terminal.outlet(stream).wait_until_empty(_POLL_S) and not give_up():
+                pass
 
     def _open(self, stream: int, local_rank: int, rank: int, attempt: int) -> int:
         settings = self._settings
@@ -66,7 +77,7 @@ class Output:
             return self._relay(os.pipe(), stream, log, os.fsencode(prefix))
         if not shown:
             return os.open(os.devnull, os.O_WRONLY)
-        if stat.S_ISREG(os.fstat(stream).st_mode):
+        if is_file(stream):
             return os.dup(stream)
         # Anything else can be closed from the far end, and then the script's next print would raise.
         if not os.isatty(stream):
@@ -82,12 +93,8 @@ class Output:
     ) -> int:
         def relay() -> None:
             at_line_start = True
-            with (
-                open(ends[0], "rb", 0) as source,
-                log or contextlib.nullcontext(),
-                contextlib.suppress(OSError),  # How a pseudo-terminal reports its end.
-            ):
-                while data := source.read(1 << 16):
+            with open(ends[0], "rb", 0) as source, log or contextlib.nullcontext():
+                for data in _whole_lines(source):
                     if log:
                         with contextlib.suppress(OSError):  # A full log disk must not block the rank.
                             log.write(data)
@@ -95,9 +102,31 @@ class Output:
                     for line in data.splitlines(keepends=True):
                         lines.append(prefix * at_line_start + line)
                         at_line_start = line.endswith(b"\n")
+                    # A slow reader slows the rank, as it would without us, but must not keep it from saving.
+                    while not self._is_stopping() and not self._terminal.outlet(stream).wait_for_room(
+                        _POLL_S
+                    ):
+                        pass
                     self._terminal.write(b"".join(lines), stream)
 
         thread = threading.Thread(target=relay, name="outlast-output", daemon=True)
         thread.start()
         self._relays = [*filter(threading.Thread.is_alive, self._relays), thread]
         return ends[1]
+
+
+def _whole_lines(source: BinaryIO) -> Iterator[bytes]:
+    """Holds back an unfinished line for a moment, so that another rank's does not land inside it."""
+    poller, held = select.poll(), b""
+    poller.register(source, select.POLLIN)
+    with contextlib.suppress(OSError):  # How a pseudo-terminal reports its end.
+        while data := source.read(_CHUNK_BYTES):
+            held += data
+            end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
+            if end < len(held) and (len(held) - end > _CHUNK_BYTES or not poller.poll(1000 * _POLL_S)):
+                end = len(held)
+            if end:
+                yield held[:end]
+            held = held[end:]
+    if held:
+        yield held

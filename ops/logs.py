@@ -35,8 +35,8 @@ class _TerminalLogger:
 class Log:
     """Leaves structlog's global configuration alone, because the user's script may have its own."""
 
-    def __init__(self) -> None:
-        self.terminal = Terminal()
+    def __init__(self, never_block: bool = False) -> None:
+        self.terminal = Terminal(never_block)
         self._last_progress_line = time.monotonic()
         processors: list[Any] = [structlog.processors.add_log_level]
         if self.terminal.interactive:

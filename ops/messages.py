@@ -189,6 +189,8 @@ class Regroup(Struct, frozen=True, tag=True):
     """Abandon any step beyond `after_step`, and be Ready."""
 
     after_step: int = -1
+    # Set when the run is stopping, so that a paused rank leaves what it is doing.
+    exit_code: int = 0
 
 
 class SaveNow(Struct, frozen=True, tag=True):

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import io
 import os
-import select
 import shutil
 import sys
 import threading
@@ -15,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from .outlet import Outlet, is_file
 from .quantities import format_duration
 
 STDOUT, STDERR = 1, 2
@@ -23,7 +23,8 @@ _REDRAW_S = 0.1
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, never_block: bool = False) -> None:
+        self._outlets = {fd: Outlet(fd, queued=never_block and not is_file(fd)) for fd in (STDOUT, STDERR)}
         self.interactive = os.isatty(STDERR)
         self.stdout_is_stderr = False
         with contextlib.suppress(OSError):
@@ -34,19 +35,23 @@ class Terminal:
         self._mid_line = False
         self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
 
+    def outlet(self, stream: int) -> Outlet:
+        return self._outlets[STDERR if self.stdout_is_stderr else stream]
+
     def say(self, line: str, stream: int = STDERR) -> None:
         """On a line of its own, even if a rank has left one unfinished."""
         self.write(f"{line}\n".encode(errors="replace"), stream, fresh_line=True)
 
     def write(self, data: bytes, stream: int = STDERR, fresh_line: bool = False) -> None:
-        if stream == STDOUT and not self.stdout_is_stderr:
-            return _write(STDOUT, data)  # Not under the lock: a reader that stalls must not block the log.
+        outlet = self.outlet(stream)
+        if outlet is not self._outlets[STDERR]:
+            return outlet.put(data)
         with self._lock:
             before = _ERASE_LINE if self._bar_is_shown else b"\n" if fresh_line and self._mid_line else b""
             if data:
                 self._mid_line = not data.endswith(b"\n")
             self._bar_is_shown = bool(self._bar) and not self._mid_line
-            _write(STDERR, before + data + (self._bar if self._bar_is_shown else b""))
+            outlet.put(before + data + (self._bar if self._bar_is_shown else b""))
 
     def show_progress(self, step: int, total: int, loss: float) -> None:
         now = time.monotonic()
@@ -72,13 +77,3 @@ class Terminal:
     def hide_progress(self) -> None:
         self._bar = b""
         self.write(b"")
-
-
-def _write(fd: int, data: bytes) -> None:
-    # A terminal that has been closed, or a `tee` that Ctrl-C has ended, must not keep the run from saving.
-    with contextlib.suppress(OSError):
-        while data:
-            try:
-                data = data[os.write(fd, data) :]
-            except BlockingIOError:
-                select.select([], [fd], [])

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from rig.jobs import OUTLAST, SCRIPTS, fault, listed, saved_steps
+from rig.jobs import OUTLAST, SCRIPTS, fault, listed, outlast, saved_steps
+from rig.waiting import wait_until
 
 ENDLESS = {"steps": 10**6, "save_every": 10**5}
 
@@ -63,3 +64,27 @@ def test_a_log_line_does_not_share_a_line_with_a_ranks_unfinished_one(tmp_path):
     ).stderr.splitlines()
     lines.remove("50% done")
     assert json.loads(lines[-1])["kind"] == "finished"
+
+
+def test_sigterm_saves_although_nobody_reads_the_output(tmp_path):
+    options = ENDLESS | {"faults": [fault("flood", 13, where="body")]}
+    with started(
+        [*OUTLAST, "run"], options, tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as agent:
+        assert any(line.startswith(b"flood") for line in agent.stdout)
+        agent.terminate()
+        assert agent.wait() == 75
+    assert saved_steps(tmp_path / "outlast-runs/train")[-1] == 13
+
+
+def test_a_reader_that_starts_late_gets_every_line_whole(tmp_path):
+    program = "import os\nfor n in range(5000): os.write(1, b'%d %s\\n' % (n, b'x' * 80))"
+    flags = ["--metrics-port=0", "--nproc-per-node=2", "--no-python"]
+    command = [*OUTLAST, "run", *flags, sys.executable, "-c", program]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as agent:
+        url = tmp_path / "outlast-runs" / os.path.basename(sys.executable)
+        wait_until(
+            lambda: '"status": "finished"' in outlast("status", url, "--json").out, "the run to finish"
+        )
+        lines = agent.stdout.read().splitlines()
+    assert sorted(lines) == sorted([f"{n} {'x' * 80}" for n in range(5000)] * 2)

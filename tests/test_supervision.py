@@ -106,6 +106,16 @@ def test_sigterm_saves_while_a_replacement_is_still_starting(node):
     assert saved_steps(job.url)[-1] == 13
 
 
+@pytest.mark.parametrize("how", ["agent", "plain python"])
+def test_sigterm_saves_during_a_pause(node, how):
+    job = node.run(ranks=1, pause_s=3600) if how == "agent" else node.python(pause_s=3600)
+    job.wait_for(lambda: job.said("paused"), "the pause")
+    job.process.terminate()
+    job.finish(75)
+    assert saved_steps(job.url)[-1] == 3
+    assert not job.said("end")
+
+
 def test_sigterm_before_any_rank_exists(node):
     job = node.run()
     job.wait_for_event("started")

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim.lr_scheduler import ConstantLR, MultiStepLR, SequentialLR, StepLR
+from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, MultiStepLR, SequentialLR, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from outlast.ops import OutlastError
@@ -36,6 +36,7 @@ def make(tmp_path, monkeypatch):
         options = {"save_every": 5, "run_url": tmp_path / url} | options
         trainer = Trainer(model, optimizer, loss, batches, scheduler=scheduler, **options)
         trainer.optimizer, trainer.samples, trainer.url = optimizer, samples, tmp_path / url
+        trainer.scheduler = scheduler
         return trainer
 
     return make
@@ -252,6 +253,28 @@ def test_a_changed_schedule_is_refused_and_takes_effect_once_accepted(make, monk
     (changed := make(schedule=drop_at(6))).fit(10)
     (whole := make(url="whole", schedule=drop_at(6))).fit(10)
     assert_same_bits(changed, whole)
+
+
+@pytest.mark.parametrize(
+    ("now", "lr"), [(lambda each: CosineAnnealingLR(each, 12), 0.005), (lambda _: None, 0.01)]
+)
+def test_an_accepted_schedule_does_not_inherit_the_old_ones_last_rate(make, monkeypatch, now, lr):
+    make(schedule=lambda each: CosineAnnealingLR(each, 5)).fit(5)
+    monkeypatch.setenv("OUTLAST_ACCEPT_CHANGES", "1")
+    (longer := make(schedule=now)).fit(6)
+    assert longer.optimizer.param_groups[0]["lr"] == pytest.approx(lr)
+    with pytest.raises(OutlastError, match="the state of AdamW, not of RMSprop"):
+        make(optimizer=torch.optim.RMSprop).fit(7)
+
+
+def test_a_second_trainer_on_the_same_objects_goes_on(make):
+    (whole := make(url="whole")).fit(12)
+    (first := make()).fit(9)
+    data = Batches(first.samples, size=16, micro_size=5)
+    Trainer(
+        first.model, first.optimizer, mean_square, data, scheduler=first.scheduler, run_url=first.url
+    ).fit(12)
+    assert_same_bits(first, whole)
 
 
 def test_eval_in_the_body_does_not_reach_the_next_step(make):

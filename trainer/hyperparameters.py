@@ -1,5 +1,8 @@
 """The optimizer's and scheduler's settings as the script first makes them, and what to do if they change."""
 
+import copy
+import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,50 +15,60 @@ _NOT_SETTINGS = {
 }
 
 
-def first_hyperparameters(optimizer: torch.optim.Optimizer, scheduler: Any) -> dict[str, Any]:
-    return {
-        "groups": _settings(optimizer.param_groups),
-        "scheduler": _settings(scheduler.state_dict() if scheduler else {}),
-    }
-
-
-def describe(first: dict[str, Any]) -> dict[str, str]:
-    described = {f"{name} of the scheduler": repr(value) for name, value in _leaves(first["scheduler"], "")}
-    for number, group in enumerate(first["groups"]):
-        described |= {f"{name} of parameter group {number}": repr(value) for name, value in group.items()}
-    return described
-
-
-def adopt_in_optimizer(was: dict[str, Any], now: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
-    """After --accept-changes, loading the checkpoint has just put the old values back."""
-    for old, new, group in zip(was["groups"], now["groups"], optimizer.param_groups, strict=True):
-        changed = {name: value for name, value in new.items() if old.get(name) != value}
-        if old.get("initial_lr") and "initial_lr" in new and changed.keys() & {"lr", "initial_lr"}:
-            # A schedule goes on from where it was, at the new scale.
-            changed["lr"] = group["lr"] * new["initial_lr"] / old["initial_lr"]
-        group.update(changed)
-
-
-def with_changes(saved: Any, was: Any, now: Any) -> Any:
-    """A scheduler's saved state, with the settings that the script now makes differently."""
-    if was == now:
-        return saved
-    if _is_record(now) and _is_record(was) and _is_record(saved):
-        return saved | {
-            name: with_changes(saved.get(name), was.get(name), item) for name, item in now.items()
+class Hyperparameters:
+    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+        self._scheduler_id = id(scheduler)
+        self._unused_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+        self.first = {
+            "optimizer": type(optimizer).__name__,
+            "groups": _settings(optimizer.param_groups),
+            "scheduler": type(scheduler).__name__ if scheduler else "none",
+            "schedule": _settings(self._unused_scheduler),
         }
-    if all(isinstance(each, list) and len(each) == len(now) for each in (now, was, saved)):
-        return [with_changes(*each) for each in zip(saved, was, now, strict=True)]
-    return now
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer, scheduler: Any) -> "Hyperparameters":
+        """A second Trainer on the same objects, as in a notebook, finds them part-way through."""
+        known = _seen.get(optimizer)
+        if known is None or known._scheduler_id != id(scheduler):
+            known = _seen[optimizer] = cls(optimizer, scheduler)
+        return known
+
+    def describe(self) -> dict[str, str]:
+        described = {name: self.first[name] for name in ("optimizer", "scheduler")}
+        for number, group in enumerate(self.first["groups"]):
+            described |= {f"{name} of parameter group {number}": repr(value) for name, value in group.items()}
+        schedule = _leaves(self.first["schedule"], "")
+        return described | {f"{name} of the scheduler": repr(value) for name, value in schedule}
+
+    def adopt(self, was: dict[str, Any], optimizer: torch.optim.Optimizer, scheduler: Any, step: int) -> None:
+        """After --accept-changes, loading the checkpoint has just put the old values back."""
+        either_is_scheduled = scheduler or was["scheduler"] != "none"
+        for old, new, group in zip(was["groups"], self.first["groups"], optimizer.param_groups, strict=True):
+            for name, value in new.items():
+                if either_is_scheduled or old.get(name) != value:
+                    group[name] = _like(group.get(name), value)
+        if scheduler:
+            # Most schedulers work from the last rate, so the new one has to be run from its start.
+            scheduler.load_state_dict(copy.deepcopy(self._unused_scheduler))
+            with warnings.catch_warnings(action="ignore"):
+                for _ in range(step):
+                    scheduler.step()
 
 
-def _is_record(value: Any) -> bool:
-    # Not a Counter, such as MultiStepLR's milestones, which is one setting.
-    return type(value) is dict
+_seen: weakref.WeakKeyDictionary[torch.optim.Optimizer, Hyperparameters] = weakref.WeakKeyDictionary()
+
+
+def _like(old: Any, new: Any) -> Any:
+    if isinstance(old, torch.Tensor):
+        return old if new is None else old.fill_(new)
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        return tuple(map(_like, old, new))
+    return new
 
 
 def _settings(value: Any) -> Any:
-    if _is_record(value):
+    if isinstance(value, dict):
         items = ((name, _settings(item)) for name, item in value.items() if name not in _NOT_SETTINGS)
         return {name: item for name, item in items if item is not None}
     if isinstance(value, list | tuple):
@@ -64,14 +77,15 @@ def _settings(value: Any) -> Any:
         return value.item() if value.numel() == 1 else None
     if isinstance(value, float):
         return float(value)
-    if isinstance(value, dict):
-        return value.copy()
     return value if isinstance(value, bool | int | str) else None
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if _is_record(value) or (isinstance(value, list) and any(map(_is_record, value))):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{path}.{key}" if path else str(key))
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = {str(number): item for number, item in enumerate(value)}
+    # One with other keys, such as MultiStepLR's milestones, is a single setting.
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else key)
     else:
         yield path, value

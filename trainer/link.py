@@ -3,6 +3,7 @@
 import math
 import os
 import queue
+import signal
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -23,6 +24,10 @@ class Link(ABC):
         self.url, self.run_id = url, run_id
         self.slot_is_free = threading.Event()
         self.snapshot_time = -math.inf
+        # Not 0 once the run is stopping.
+        self.exit_code = 0
+        self.pause_was_interrupted = False
+        self.handles_signals = False
         self._snapshot_step = -1
         self._save_requested_after = -math.inf
         self._last_step_allowed = math.inf
@@ -31,10 +36,11 @@ class Link(ABC):
     def save_is_requested(self) -> bool:
         return self._save_requested_after >= self._snapshot_step
 
-    @property
-    def is_stopping(self) -> bool:
-        """A signal has come, and this process alone must save."""
-        return False
+    def interrupt_pause(self) -> None:
+        """Slow work in the loop's body would use up the grace period. It only looks, so it can be dropped."""
+        if self.exit_code and self.beacon.phase is Phase.PAUSED and not self.pause_was_interrupted:
+            self.pause_was_interrupted = True
+            raise SystemExit(self.exit_code)
 
     def check(self) -> None:
         if self.beacon.step > self._last_step_allowed:
@@ -53,6 +59,7 @@ class Link(ABC):
                 (self.slot_is_free.clear if message.uploading else self.slot_is_free.set)()
             case Regroup():
                 self._last_step_allowed = min(self._last_step_allowed, message.after_step)
+                self.exit_code = message.exit_code
             case SaveNow():
                 self._save_requested_after = message.last_step
             case Uploaded():
@@ -95,6 +102,7 @@ class AgentLink(Link):
 
     def on_signal(self, number: int) -> None:
         self.beacon.show_signal(number)
+        self.interrupt_pause()
 
     def _listen(self) -> None:
         unframer = Unframer(ToRank)
@@ -103,3 +111,5 @@ class AgentLink(Link):
                 self._receive(message)
                 if isinstance(message, Plan):
                     self._plans.put(message)
+                elif self.exit_code and self.handles_signals and self.beacon.phase is Phase.PAUSED:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

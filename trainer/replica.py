@@ -110,7 +110,7 @@ class Replica:
         elif plan.receivers:
             saved = receive_state(group, plan.source, keep=plan.rank in plan.receivers)
         if saved:
-            self._state.load(saved)
+            self._state.load(saved, plan.position.step)
         self._position = plan.position
 
     def _restore(self, plan: Plan) -> None:
@@ -127,7 +127,7 @@ class Replica:
             self._link.beacon.show_alive()
             self._link.check()
 
-        self._state.load(persist(reader.read, on_failure))
+        self._state.load(persist(reader.read, on_failure), plan.position.step)
         self._link.send(Restored(plan.position.step, len(reader.files_from_memory)))
 
     def _train(self, plan: Plan, group: Group, target: Target) -> Generator[Step, None, Ready]:

@@ -63,12 +63,7 @@ class SoloLink(Link):
         self._scribe = Scribe(self._ledger, self._events, count_failure=lambda: None)
         self._upload: tuple[int, Future[Any]] | None = None
         self._upkeep: Upkeep | None = None
-        self._is_insistent = False
         self._emit("started", self._planner.step, url=store.url, run_id=self.run_id, term=run.record.term)
-
-    @property
-    def is_stopping(self) -> bool:
-        return self._planner.exit_code is not None and not self._is_insistent
 
     def send(self, message: FromRank) -> None:
         match message:
@@ -112,10 +107,11 @@ class SoloLink(Link):
 
     def on_signal(self, number: int) -> None:
         if self._planner.exit_code and number == signal.SIGINT:
-            self._is_insistent = True
+            self.exit_code = 0  # A second Ctrl-C does not wait for a save.
             raise KeyboardInterrupt
         self._planner.exit_code = self._planner.exit_code or ExitCode.for_signal(number)
-        self._receive(Regroup(self.beacon.step))
+        self._receive(Regroup(self.beacon.step, self._planner.exit_code))
+        self.interrupt_pause()
 
     def leave(self, error: BaseException | None) -> None:
         if self._upload:

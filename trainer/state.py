@@ -10,7 +10,7 @@ import torch
 from ..ops.errors import UsageError
 from ..storage import codec
 from .gradients import is_finite
-from .hyperparameters import adopt_in_optimizer, describe, first_hyperparameters, with_changes
+from .hyperparameters import Hyperparameters
 from .torch_private import COMPILED_PREFIX
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -32,7 +32,7 @@ class State:
     ) -> None:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self._extra = dict(extra)
-        self._hyperparameters = first_hyperparameters(optimizer, scheduler)
+        self._hyperparameters = Hyperparameters.of(optimizer, scheduler)
         in_model = set(model.parameters())
         # Such as a learned temperature that lives in the loss function.
         self._loose = [parameter for parameter in self.optimized() if parameter not in in_model]
@@ -45,10 +45,8 @@ class State:
     def identity(self) -> dict[str, str]:
         """What must be the same for a checkpoint to continue this run."""
         return {
-            "optimizer": type(self.optimizer).__name__,
-            "scheduler": type(self.scheduler).__name__ if self.scheduler else "none",
             "state": ", ".join(sorted(self._extra)) or "none",
-            **describe(self._hyperparameters),
+            **self._hyperparameters.describe(),
             **{
                 f"shape of {name}": f"{list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
                 for name, value in self._weights().items()
@@ -62,7 +60,7 @@ class State:
                 "model": self._weights(),
                 "loose_parameters": self._loose,
                 "optimizer": self.optimizer.state_dict(),
-                "hyperparameters": self._hyperparameters,
+                "hyperparameters": self._hyperparameters.first,
                 "scheduler": self.scheduler.state_dict() if self.scheduler else None,
                 "state": {name: item.state_dict() for name, item in self._extra.items()},
                 **more,
@@ -78,25 +76,24 @@ class State:
         ]
 
     @torch.no_grad()
-    def load(self, saved: dict[str, Any]) -> None:
+    def load(self, saved: dict[str, Any], step: int) -> None:
         """Takes the saved tensors over, so they must belong to nothing else."""
-        missing = sorted(self._extra.keys() - saved["state"].keys())
-        missing += ["scheduler"] if self.scheduler and saved["scheduler"] is None else []
-        if missing:
+        was, now = saved["hyperparameters"], self._hyperparameters.first
+        if missing := sorted(self._extra.keys() - saved["state"].keys()):
             raise _does_not_fit(f"it has no state for {', '.join(missing)}")
+        if was["optimizer"] != now["optimizer"]:
+            raise _does_not_fit(f"it holds the state of {was['optimizer']}, not of {now['optimizer']}")
         self._load_weights(saved["model"])
         try:
             for parameter, value in zip(self._loose, saved["loose_parameters"], strict=True):
                 parameter.copy_(value)
             self._load_optimizer(saved["optimizer"])
         except (ValueError, KeyError) as error:
-            raise _does_not_fit(f"its optimizer is another: {error}") from None
-        was, now = saved["hyperparameters"], self._hyperparameters
-        adopt_in_optimizer(was, now, self.optimizer)
-        if self.scheduler:
-            self.scheduler.load_state_dict(
-                with_changes(saved["scheduler"], was["scheduler"], now["scheduler"])
-            )
+            raise _does_not_fit(f"its optimizer has other parameters: {error}") from None
+        if was != now:
+            self._hyperparameters.adopt(was, self.optimizer, self.scheduler, step)
+        elif self.scheduler:
+            self.scheduler.load_state_dict(saved["scheduler"])
         for name, item in self._extra.items():
             item.load_state_dict(saved["state"][name])
 

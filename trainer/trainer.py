@@ -100,6 +100,7 @@ class Trainer:
         phase = beacon.phase
         beacon.show(Phase.PAUSED)
         try:
+            self._link.interrupt_pause()
             yield
         finally:
             beacon.show(phase)
@@ -118,7 +119,7 @@ class Trainer:
                     except GeneratorExit:
                         if left_on_purpose(sys._getframe().f_back):
                             self.stop()
-                        elif not link.is_stopping:
+                        elif not link.exit_code:
                             raise
                         self._wind_down(steps, modes)
                         return
@@ -141,6 +142,8 @@ class Trainer:
             for _ in steps:
                 pass
         except BaseException as error:
+            if isinstance(error, SystemExit) and self._link.pause_was_interrupted:
+                return  # The same exit is already on its way up from the body.
             # Python swallows what a closing generator raises, and would run the code after the loop.
             self._link.leave(error)
             _exit_now(error)
@@ -208,9 +211,11 @@ def _agent_link() -> AgentLink | None:
 def _signals_sent_to(link: Link) -> Iterator[None]:
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, lambda got, _: link.on_signal(got)) for number in numbers}
+    link.handles_signals = bool(numbers)
     try:
         yield
     finally:
+        link.handles_signals = False
         for number, handler in earlier.items():
             if threading.current_thread() is threading.main_thread():
                 signal.signal(number, handler or signal.SIG_DFL)

@@ -38,6 +38,9 @@ def strike(what, step, model=None):
             time.sleep(3600)
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+        case "flood":
+            for number in range(50_000):
+                print(f"flood {os.environ['RANK']} {number} {'x' * 80}")
         case "dawdle":
             time.sleep(5)
         case "hang":

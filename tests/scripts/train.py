@@ -117,6 +117,7 @@ try:
             break
         if options.pause_s and step.number == 3 and trainer.is_main:
             with trainer.paused():
+                say("paused")
                 time.sleep(options.pause_s)
 except ValueError:
     maybe_strike("handler", 0)

@@ -53,8 +53,8 @@ class Stopping:
         step = coordinator.planner.step
         if self.exit_code == ExitCode.PREEMPTED:
             ledger.preempted(step, signals.reason)
-        ledger.emit("stopping", step, signal=number.name, grace_seconds=grace_s)
         coordinator.stop(self.exit_code)
+        ledger.emit("stopping", step, signal=number.name, grace_seconds=grace_s)
         for rank in node.ranks.values():
             if rank.is_written_off:
                 node.kill(rank)

@@ -110,7 +110,7 @@ def test_a_save_interval_saves_between_the_steps_of_the_cadence(node):
 
 def test_training_goes_on_through_an_outage_and_a_crash_in_it(node, minio, undisturbed):
     faults = [fault("gate", 15), fault("kill", 24, rank=1), fault("gate", 35)]
-    job = node.run("--keep-last=9", url=minio.new_url(), faults=faults)
+    job = node.run("--keep-last=9", url=minio.new_url(), faults=faults, awaits_uploads_until=19)
     job.wait_for_gate()
     job.wait_for_event("checkpoint", step=10)
     with minio.frozen():
@@ -132,7 +132,9 @@ def test_a_disk_that_fills_up_gives_one_error_and_keeps_what_was_committed(node)
     disk.mkdir()
     copy_afterwards = ["sh", "-c", '"$@"; code=$?; cp -r disk/run copy; exit $code', "sh"]
     prefix = [*with_small_mount(disk, "5m"), *copy_afterwards]
-    job = node.run("--save-timeout=2s", url=disk / "run", prefix=prefix, ballast=500_000)
+    job = node.run(
+        "--save-timeout=2s", url=disk / "run", prefix=prefix, ballast=500_000, awaits_uploads_until=19
+    )
     error = job.error(70)
     assert "no space left" in error and "checkpoint of step 10 is safe" in error
     assert len(job.events("storage_failed")) == 1

@@ -132,8 +132,10 @@ class Interleavings(RuleBasedStateMachine):
             writer = chance.choice(self.living or self.writers)
             calls = chance.choice([0, 1, 2, 3, 5, 13, 45])
             last = chance.choice(["succeed", "lose the request", "lose the reply"])
+            # The moment between a commit and its pruning is short, and would seldom be hit by chance.
+            pause_at = len(self.acknowledged) + 1 if chance.random() < 0.4 else None
             for outcome in [*["succeed"] * calls, last]:
-                if writer.is_alive:
+                if writer.is_alive and len(self.acknowledged) != pause_at:
                     writer.advance(outcome)
                     self.no_commit_is_lost()
 
@@ -161,4 +163,4 @@ class Interleavings(RuleBasedStateMachine):
 
 
 TestInterleavings = Interleavings.TestCase
-TestInterleavings.settings = settings(max_examples=25, stateful_step_count=16, phases=[Phase.generate])
+TestInterleavings.settings = settings(max_examples=40, stateful_step_count=16, phases=[Phase.generate])

@@ -19,6 +19,13 @@ def test_the_number_of_ranks_changes_no_bit(node, undisturbed, ranks):
     assert not job.faults
 
 
+def test_gradients_and_state_that_span_several_buckets(node, undisturbed):
+    wide = {"width": 800_000, "steps": 2, "smooth": True}
+    job = node.run(ranks=3, faults=[fault("kill", 2, rank=0)], **wide).finish()
+    assert job.faults == ["crash"]
+    assert job.weights == undisturbed(**wide).weights
+
+
 def test_a_hostname_that_does_not_resolve_is_no_obstacle(node, undisturbed):
     job = node.run(prefix=with_unresolvable_hostname(), faults=[fault("kill", 14, rank=1)]).finish()
     assert job.faults == ["crash"]
@@ -82,7 +89,7 @@ def test_survivors_keep_their_state_wherever_a_rank_dies(node, undisturbed):
 def test_a_fault_during_recovery_and_the_loss_of_every_rank(node, undisturbed):
     faults = [
         fault("gate", 14, rank=0),
-        fault("kill", 26, rank=None, where="update"),
+        fault("gate", 25, rank=None, where="body"),
         fault("kill", 0, 1, "end"),
     ]
     job = node.run(faults=faults)
@@ -94,6 +101,9 @@ def test_a_fault_during_recovery_and_the_loss_of_every_rank(node, undisturbed):
     server.kill()
     job.wait_for(lambda: len(job.events("rank_started")) == 4, "the second replacement")
     job.open_gate(14)
+    job.wait_for_gate(3)
+    for pid in [job.pid_of(rank) for rank in (0, 1)]:
+        os.kill(pid, signal.SIGKILL)
     job.finish()
 
     assert job.faults == ["crash"] * 5

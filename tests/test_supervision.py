@@ -28,10 +28,8 @@ def test_the_rank_that_hangs_is_named_with_its_stack_while_scrapes_answer(node, 
 def test_metrics_and_budgets_outlive_the_agent_and_ports_are_loopback_only(node):
     faults = [fault("raise", 14, rank=1, times=99)]
     first = node.run("--max-restarts=50", faults=faults)
-    wait_until(
-        lambda: first.events("started") and listed("status", node.url)[0]["faults"].get("crash", 0) >= 2,
-        "two",
-    )
+    first.wait_for_event("checkpoint", step=10)
+    wait_until(lambda: listed("status", node.url)[0]["faults"].get("crash", 0) >= 2, "two crashes")
     first.process.kill()
     first.process.wait()
     crashes = listed("status", node.url)[0]["faults"]["crash"]

@@ -300,6 +300,24 @@ def test_a_batch_that_poisons_the_optimizer_is_rolled_back_and_skipped(make):
     assert listed("status", trainer.url)[0]["step"] == 3
 
 
+def test_a_checkpoint_that_a_rollback_abandoned_is_never_resumed(make):
+    doomed = make()
+
+    def diverge_at_13(*_):
+        if doomed.scheduler.last_epoch == 12:
+            doomed.model[0].bias.data[0] = torch.inf
+
+    doomed.optimizer.register_step_post_hook(diverge_at_13)
+    with pytest.raises(KeyError):
+        for step in doomed.steps(20):
+            if step.replayed and step.number < 10:
+                raise KeyError
+    rollbacks = [event["step"] for event in listed("events", doomed.url) if event["kind"] == "rollback"]
+    assert rollbacks[-1] < 10 <= rollbacks[0]
+    assert len(os.listdir(doomed.url / "checkpoints")) > len(listed("checkpoints", doomed.url))
+    assert next(step.number for step in make().steps(20)) == rollbacks[-1] + 1
+
+
 def test_the_failed_attempts_tensors_are_freed_before_the_retry(make):
     activations = []
 

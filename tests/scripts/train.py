@@ -35,6 +35,7 @@ defaults = {
     "barrier_first": False,
     "reduce_at_end": True,
     "pause_s": 0,
+    "awaits_uploads_until": 10**9,
     "cuda": False,
 }
 options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
@@ -115,6 +116,10 @@ try:
         say("step", number=step.number, loss=step.loss, rank=trainer.rank, replayed=step.replayed, **usage)
         if "break" in maybe_strike("body", step.number):
             break
+        if (step.number + 1) % options.save_every == 0 and step.number <= options.awaits_uploads_until:
+            # However slow the machine, checkpoints then fall on the steps that the tests expect.
+            with trainer.paused():
+                trainer._link.slot_is_free.wait()
         if options.pause_s and step.number == 3 and trainer.is_main:
             with trainer.paused():
                 say("paused")
@@ -134,6 +139,6 @@ say(
     hash=digest,
     ranks=int(ranks),
     step=scheduler.last_epoch,
-    head=state["head.weight"].flatten().tolist(),
+    head=state["head.weight"].flatten()[:32].tolist(),
 )
 dist.destroy_process_group()

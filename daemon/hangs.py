@@ -41,6 +41,9 @@ class HangWatch:
         self, ranks: list[Rank], now: float, uses_trainer: bool, all_present: bool
     ) -> tuple[Rank, Trouble] | None:
         elapsed, self._last_look = min(now - self._last_look, _LONGEST_CREDITED_S), now
+        if self._watches.keys() != set(ranks):
+            for watch in self._watches.values():
+                watch.without_moves_s = 0  # They may have been waiting for the rank that has just gone.
         self._watches = {rank: self._watches.get(rank) or _Watch() for rank in ranks}
         for rank, watch in self._watches.items():
             self._update(rank, watch, elapsed)

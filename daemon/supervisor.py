@@ -3,7 +3,6 @@
 import time
 from enum import Enum, auto
 
-from ..ops.beacon import Phase
 from ..ops.errors import ExitCode, OutlastError, UsageError
 from ..ops.messages import Crashed, FromRank, StepDone, Trouble
 from ..storage.heartbeat import Progress
@@ -139,7 +138,7 @@ class Supervisor:
         return failures.out_of_memory(rank, self._step_of(rank), message, report, traceback)
 
     def _step_of(self, rank: Rank) -> int:
-        return self.step if rank.beacon.phase is Phase.STARTING else rank.beacon.step
+        return rank.beacon.step or self.step
 
     def _fail(self, rank: Rank, trouble: Trouble) -> None:
         if self.stopping:

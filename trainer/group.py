@@ -88,7 +88,7 @@ class Group:
             poll = _poll_nccl if self._backend.is_nccl else _poll_gloo
             self._wait(lambda: poll(work))
         except RuntimeError as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or _is_from_loader(error):
                 raise
             raise PeerLost(str(error)) from None
         self._collectives += 1
@@ -104,10 +104,17 @@ class Group:
         beacon.show(phase)
 
 
+def _is_from_loader(error: RuntimeError) -> bool:
+    # torch reports a dead loader worker from a signal handler, so the error can surface anywhere.
+    return str(error).startswith("DataLoader worker")
+
+
 def _poll_gloo(work: Any) -> bool:
     try:
         work.wait(_POLL)
-    except RuntimeError:
+    except RuntimeError as error:
+        if _is_from_loader(error):
+            raise
         if not work.is_completed():
             return False
         work.wait()  # Raises, unless it was only that the work ended just after the time-out.

@@ -1,0 +1,39 @@
+"""The hang watch's decisions, on a clock of the test's own."""
+
+from outlast.daemon.hangs import HangWatch
+from outlast.daemon.settings import Timeouts
+from outlast.ops.beacon import Beacon, Phase
+
+
+class Rank:
+    def __init__(self, number, phase):
+        self.number, self.beacon = number, Beacon()
+        self.beacon.show(phase, step=7)
+
+    def is_stopped(self):
+        return False
+
+    def stack(self):
+        return ""
+
+
+def first_blamed(watch, ranks, seconds):
+    for now in seconds:
+        for rank in ranks:
+            if rank.beacon.phase is Phase.AWAITING_PEERS:
+                rank.beacon.show_alive()
+        if found := watch.look(ranks, now, uses_trainer=True, all_present=True):
+            return found[0], now
+    return None
+
+
+def test_a_rank_that_waited_for_a_hung_one_gets_time_to_regroup():
+    watch = HangWatch(Timeouts(step_s=10), now=0)
+    waiting, hung = Rank(0, Phase.AWAITING_PEERS), Rank(1, Phase.COMPUTING)
+    assert first_blamed(watch, [waiting, hung], range(30)) == (hung, 11)
+    assert first_blamed(watch, [waiting], range(12, 30)) == (waiting, 21)
+
+
+def test_time_that_the_agent_itself_spent_frozen_is_not_held_against_a_rank():
+    watch, rank = HangWatch(Timeouts(step_s=10), now=0), Rank(0, Phase.COMPUTING)
+    assert first_blamed(watch, [rank], [0, 1, 500, 501]) is None

@@ -5,11 +5,13 @@ import functools
 import os
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from ..ops.background import in_background
 from ..ops.beacon import Beacon
 from ..ops.errors import ExitCode, OutlastError, UsageError, format_error
 from ..ops.events import new_event
@@ -62,6 +64,8 @@ class SoloLink(Link):
         self._planner = Planner(self._ledger, self._timeout_s)
         self._scribe = Scribe(self._ledger, self._events, count_failure=lambda: None)
         self._upload: tuple[int, Future[Any]] | None = None
+        # Keeps the end of an upload from falling between a plan's making and its taking effect.
+        self._freeing = threading.Lock()
         self._upkeep: Upkeep | None = None
         self._emit("started", self._planner.step, url=store.url, run_id=self.run_id, term=run.record.term)
 
@@ -81,26 +85,19 @@ class SoloLink(Link):
             case SaveDelayed():
                 self._planner.save_delayed(message)
             case Share():
-                upload = self._scribe.save([(message, self.slot_fd)])
-                self._upload = (message.position.step, upload)
-                upload.add_done_callback(self._uploaded)
+                self._upload = (message.position.step, in_background(lambda: self._save(message)))
 
     def next_plan(self, ready: Ready) -> Plan:
-        if self._upload and self._planner.waits_for_upload([ready]):
-            self._await(self._upload[1])
+        self._settle(ready)
         self._planner.absorb([ready], fault_is_known=False)
         while True:
-            if self._upload and self._planner.waits_for_upload(
-                [Ready(position=ready.position, served_step=0)]
-            ):
-                self._await(self._upload[1])
+            self._settle(Ready(position=ready.position, served_step=ready.served_step))
             if self._ledger.has_unjournalled_decision:
                 self._await(self._scribe.journal())
             exit_code = self._planner.exit_code
-            plan = self._planner.plan([ready], self._uploading_step())
-            self._receive(plan)
-            if self._uploading_step() is None:
-                self._receive(Uploaded())
+            with self._freeing:
+                plan = self._planner.plan([ready], self._uploading_step())
+                self._receive(plan)
             if exit_code == self._planner.exit_code:  # Else a signal came meanwhile.
                 self._planner.issue(plan)
                 return plan
@@ -133,16 +130,21 @@ class SoloLink(Link):
         self._log.event(event)
         self._events.add(event)
 
-    def _uploaded(self, upload: Future[Any]) -> None:
-        if self._upload and self._upload[1] is upload:
+    def _save(self, share: Share) -> None:
+        self._scribe.save([(share, self.slot_fd)]).result()
+        with self._freeing:
             self._receive(Uploaded())
+
+    def _settle(self, ready: Ready) -> None:
+        if self._upload and self._planner.waits_for_upload([ready]):
+            self._await(self._upload[1])
 
     def _uploading_step(self) -> int | None:
         """Raises what the last upload raised."""
         if self._upload and self._upload[1].done():
             self._upload[1].result()
             return None
-        return self._upload[0] if self._upload else None
+        return self._upload[0] if self._upload and not self.slot_is_free.is_set() else None
 
     def _await(self, future: Future[Any]) -> None:
         try:

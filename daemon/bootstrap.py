@@ -8,6 +8,7 @@ import runpy
 import signal
 import sys
 import traceback
+import types
 from typing import Any
 
 from ..ops.beacon import Beacon, Phase
@@ -49,10 +50,7 @@ def run_script(command: Command, count_steps: bool) -> None:
         sys.path.insert(0, import_root(command))
     hook = sys.excepthook
     try:
-        if command.kind == "module":
-            runpy.run_module(command.target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(command.target), run_name="__main__")
+        _run_as_main(command)
     except SystemExit as error:
         *_, (last_frame, _) = traceback.walk_tb(error.__traceback__)
         if error.code == 2 and last_frame.f_globals.get("__name__") == "argparse" and os.getpid() == pid:
@@ -72,6 +70,19 @@ def run_script(command: Command, count_steps: bool) -> None:
             sys.stdout.flush()
         tied.send(crashed)
         sys.exit(1)
+
+
+def _run_as_main(command: Command) -> None:
+    """The script's globals must live until the interpreter exits, as they do under `python`.
+
+    Freed sooner, a DDP model joins gloo's threads while it holds the GIL, which they may be waiting for.
+    """
+    if command.kind == "module":
+        scope = runpy.run_module(command.target, run_name="__main__", alter_sys=True)
+    else:
+        scope = runpy.run_path(os.path.abspath(command.target), run_name="__main__")
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    vars(main).update(scope)
 
 
 def _describe(error: BaseException) -> Crashed:

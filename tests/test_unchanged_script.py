@@ -61,6 +61,17 @@ def test_spawn_starts_cold_and_output_goes_where_torchruns_flags_say(node):
         assert f"rank {rank} on stderr" in log.read_text()
 
 
+def test_a_scripts_globals_live_until_the_interpreter_exits(node):
+    (script := node.folder / "held.py").write_text(
+        "import atexit, threading, weakref\n"
+        "held = threading.Event()\n"
+        "weakref.finalize(held, print, 'freed').atexit = False\n"
+        "atexit.register(print, 'exiting')\n"
+    )
+    job = node.run("--start-method=spawn", ranks=1, script=script).finish()
+    assert job.stdout.split()[0] == "exiting"
+
+
 def test_a_program_gets_its_arguments_and_the_signal(node):
     program = 'trap "echo saved $1; exit 0" TERM; echo up; while :; do sleep 0.05; done'
     flags = ["--no-python", "--nproc-per-node=2", "--metrics-port=0"]

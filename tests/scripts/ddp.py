@@ -1,5 +1,6 @@
 """An ordinary torchrun script that keeps its own checkpoint, and knows nothing of Outlast."""
 
+import gc
 import json
 import os
 import sys
@@ -43,4 +44,7 @@ for step in range(done + 1, 13):
         os.replace("own.tmp", "own.pt")
 say("end", hash=str(net.weight.tolist()))
 dist.barrier()
+# With the model gone, destroying the group joins gloo's threads. Left running, they can abort Python's exit.
+del model
+gc.collect()
 dist.destroy_process_group()

@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+	$(BIN)/lint-imports --no-cache
 
 dashboard: $(INSTALLED)
 	$(BIN)/python helm/dashboard.py > helm/files/dashboard.json

@@ -15,29 +15,29 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from outlast.daemon.cgroup import Cgroup
-from outlast.daemon.door import Door
-from outlast.daemon.forkserver import Launch
-from outlast.daemon.memory import MemoryWatch
-from outlast.daemon.node import Node
-from outlast.daemon.output import Output
-from outlast.daemon.reporter import Reporter
-from outlast.daemon.seekers import JournalSeeker
+from outlast.daemon.agent.stopping import Signals
+from outlast.daemon.agent.supervisor import Supervisor, Verdict
+from outlast.daemon.agent.uplink import Uplink, Way
+from outlast.daemon.control.run_state import Rules
+from outlast.daemon.health.cgroup import Cgroup
+from outlast.daemon.health.memory import MemoryWatch
+from outlast.daemon.health.monitor import Watch
+from outlast.daemon.health.reporter import Reporter
+from outlast.daemon.net.discovery import JournalSeeker
+from outlast.daemon.net.handshake import Door
 from outlast.daemon.settings import Command, Pool, Settings, Timeouts
-from outlast.daemon.stopping import Signals
-from outlast.daemon.supervisor import Supervisor, Verdict
-from outlast.daemon.uplink import Uplink, Way
-from outlast.daemon.watch import Watch
-from outlast.ops import messages as m
-from outlast.ops.beacon import Beacon, Phase
-from outlast.ops.endpoints import listen
-from outlast.ops.framing import Unframer, frame
-from outlast.ops.logs import Log
-from outlast.storage.ledger import Rules
-from outlast.storage.record import Retention
-from outlast.storage.run import new_peer
-from outlast.storage.s3 import S3Store
-from outlast.storage.urls import open_store
+from outlast.daemon.workers.forkserver import Launch
+from outlast.daemon.workers.node import Node
+from outlast.daemon.workers.output import Output
+from outlast.ops.ipc import messages as m
+from outlast.ops.ipc.framing import Unframer, frame
+from outlast.ops.ipc.rank_progress import Beacon, Phase
+from outlast.ops.telemetry.endpoints import listen
+from outlast.ops.telemetry.logs import Log
+from outlast.storage.backends.s3 import S3Store
+from outlast.storage.backends.urls import open_store
+from outlast.storage.run.record import Retention
+from outlast.storage.run.run import new_peer
 
 _HOST = "127.0.0.1"
 options = json.loads(sys.argv[-1])

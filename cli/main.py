@@ -8,7 +8,7 @@ import signal
 import sys
 
 from ..ops.errors import ExitCode, OutlastError, format_error
-from .parsing import Parser
+from .common.parsing import Parser
 
 _VERBS = {
     "run": "run a training script, and keep it running",
@@ -49,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
             parser.error(f"the command comes before {argv[0].partition('=')[0]}")
         verb = parser.parse_args(argv[:1]).command
         # Only the verb's own module is imported, so `outlast status` never waits for torch.
-        module = importlib.import_module(f".{verb}", __package__)
+        module = importlib.import_module(f".commands.{verb}", __package__)
         summary = _VERBS[verb]
         code = module.main(
             Parser(prog=f"outlast {verb}", description=f"{summary[0].upper()}{summary[1:]}."), argv[1:]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..storage.heartbeat import HEARTBEAT_EVERY_S
-from ..storage.ledger import Rules
-from ..storage.patience import DEFAULT_SAVE_TIMEOUT_S
+from ..storage.backends.retry import DEFAULT_SAVE_TIMEOUT_S
+from ..storage.run.heartbeat import HEARTBEAT_EVERY_S
+from .control.run_state import Rules
 
 MAX_RANKS = MAX_NODES = 1024
 DEFAULT_STEP_TIMEOUT_S = 300.0

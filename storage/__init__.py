@@ -3,9 +3,9 @@
 The journal and all that a coordinator needs import no torch.
 """
 
-from .journal import Journal
-from .run import Run
-from .store import StorageError, Store
-from .urls import open_store
+from .backends.store import StorageError, Store
+from .backends.urls import open_store
+from .run.journal import Journal
+from .run.run import Run
 
 __all__ = ["Journal", "Run", "StorageError", "Store", "open_store"]

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from outlast.daemon.coordinator.strikes import Strikes
+from outlast.daemon.coordinator.quarantine import Strikes
 from rig.jobs import SCRIPTS, fault
 
 

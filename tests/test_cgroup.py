@@ -1,7 +1,7 @@
 import pytest
 
-from outlast.daemon.cgroup import Cgroup
-from outlast.daemon.memory import MemoryWatch
+from outlast.daemon.health.cgroup import Cgroup
+from outlast.daemon.health.memory import MemoryWatch
 
 
 @pytest.mark.parametrize(

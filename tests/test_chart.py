@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from outlast.cli.parsing import Parser
-from outlast.cli.run_flags import OWN, TORCHRUN, parse_flags
+from outlast.cli.common.parsing import Parser
+from outlast.cli.launch.run_flags import OWN, TORCHRUN, parse_flags
 from rig.chart import CHART, REQUIRED, as_the_kubelet_would, rendered, template
 from rig.kubernetes import ControlPlane
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from outlast.storage import Journal, open_store
-from outlast.storage.reader import Reader
+from outlast.storage.checkpoint.reader import Reader
 from rig.jobs import fault, listed, outlast
 from rig.servers import with_small_mount
 

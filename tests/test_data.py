@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import IterableDataset, WeightedRandomSampler
 
 from outlast.ops import OutlastError
-from outlast.ops.messages import Span
+from outlast.ops.schema.stored import Span
 from outlast.trainer import Batches
-from outlast.trainer.feed import Feed
+from outlast.trainer.data.feed import Feed
 from rig.trainers import events
 
 

@@ -22,7 +22,7 @@ def test_a_sound_bucket_passes_and_is_left_as_it_was(minio):
 
 def test_each_failure_comes_with_its_mend(minio, node, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'outlast.daemon.devices' in sys.orig_argv:\n"
+        "import sys\nif 'outlast.daemon.workers.devices' in sys.orig_argv:\n"
         "    import torch\n    torch.matmul = lambda a, b: a @ b + 1\n"
     )
     command = [*with_small_mount("/dev/shm", "64m"), *OUTLAST, "doctor", minio.new_url(), "--state-size=1Gi"]
@@ -38,9 +38,9 @@ def test_each_failure_comes_with_its_mend(minio, node, tmp_path):
 
 
 def test_a_store_that_lets_two_writers_win_fails_and_no_folder_is_left(tmp_path, monkeypatch):
-    monkeypatch.setattr("outlast.cli.doctor.check_node", lambda *_: ())
+    monkeypatch.setattr("outlast.cli.commands.doctor.check_node", lambda *_: ())
     monkeypatch.setattr(
-        "outlast.storage.local.LocalStore.create", lambda store, *args: store.write(*args) or True
+        "outlast.storage.backends.local.LocalStore.create", lambda store, *args: store.write(*args) or True
     )
     result = outlast("doctor", tmp_path / "new/run")
     assert (

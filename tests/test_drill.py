@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from outlast.cli.drills.history import History, distance
 from outlast.cli.drills.schedule import ADD, FAULTS, NODE_LOSSES, schedule
-from outlast.ops.witness import Stepped
+from outlast.ops.ipc.drill_channel import Stepped
 from rig.jobs import OUTLAST, SCRIPTS, outlast
 
 COUNTS_ITS_OWN_CALLS = """

@@ -16,16 +16,19 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from outlast.cli import run, run_flags
-from outlast.cli.parsing import Parser
-from outlast.daemon import protocol
-from outlast.daemon.line import Line
-from outlast.ops import OutlastError, messages
-from outlast.ops.framing import frame
-from outlast.storage import Journal, codec, open_store
-from outlast.storage.checkpoint import Damaged, describe
-from outlast.storage.reader import Reader
-from outlast.storage.record import Peer
+from outlast.cli.commands import run
+from outlast.cli.common.parsing import Parser
+from outlast.cli.launch import run_flags
+from outlast.daemon.net import protocol
+from outlast.daemon.net.message_socket import Line
+from outlast.ops import OutlastError
+from outlast.ops.ipc import messages
+from outlast.ops.ipc.framing import frame
+from outlast.storage import Journal, open_store
+from outlast.storage.checkpoint import codec
+from outlast.storage.checkpoint.manifest import Damaged, describe
+from outlast.storage.checkpoint.reader import Reader
+from outlast.storage.run.record import Peer
 from rig.jobs import outlast
 
 STORED_RUN = Path(__file__).parent / "stored_runs/format-1"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.ops.tally import Tally
-from outlast.storage.accountant import Accountant
+from outlast.daemon.control.goodput import Accountant
+from outlast.ops.schema.tally import Tally
 
 
 class Books:

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from outlast.storage.layout import ShareLayout, Spec, lay_out
-from outlast.storage.slot import new_slot
-from outlast.trainer.staging import Staging
+from outlast.storage.checkpoint.layout import ShareLayout, Spec, lay_out
+from outlast.storage.checkpoint.slot import new_slot
+from outlast.trainer.checkpoint.staging import Staging
 from rig.jobs import fault, saved_steps
 from rig.trainers import events, make_trainer
 

@@ -1,9 +1,9 @@
 """The hang watch's decisions, on a clock of the test's own."""
 
 from outlast.daemon.coordinator.deadlock import find_deadlock
-from outlast.daemon.hangs import HangWatch
+from outlast.daemon.health.hangs import HangWatch
 from outlast.daemon.settings import Timeouts
-from outlast.ops.beacon import Beacon, Phase
+from outlast.ops.ipc.rank_progress import Beacon, Phase
 
 
 class Rank:

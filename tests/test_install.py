@@ -50,9 +50,15 @@ def test_the_demo_runs_installed(tmp_path, source):
 
     if source == "git":  # The same files, so one run is enough.
         run(
-            venv / "bin/outlast", "run", "--metrics-port=0", "-m", "outlast.cli.demo_job", "20", cwd=elsewhere
+            venv / "bin/outlast",
+            "run",
+            "--metrics-port=0",
+            "-m",
+            "outlast.cli.commands.demo_job",
+            "20",
+            cwd=elsewhere,
         )
-        assert listed("status", elsewhere / "outlast-runs/outlast.cli.demo_job")[0]["step"] == 20
+        assert listed("status", elsewhere / "outlast-runs/outlast.cli.commands.demo_job")[0]["step"] == 20
         return
     shown = run(venv / "bin/outlast", "demo", "--steps=40", cwd=elsewhere)
     calm, stormy = re.findall(r"^weights after .* (\w{32})$", shown, re.M)

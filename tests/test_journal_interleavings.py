@@ -12,14 +12,15 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from outlast.ops.messages import Contents, Position
-from outlast.storage import Journal, Run, StorageError, Store, journal
-from outlast.storage.checkpoint import Upload, write_manifest
-from outlast.storage.election import Election, NoEntry
-from outlast.storage.heartbeat import Progress, write_heartbeat
-from outlast.storage.ledger import Rules
-from outlast.storage.record import Retention, committed
-from outlast.storage.run import new_peer
+from outlast.daemon.control.election import Election, NoEntry
+from outlast.daemon.control.run_state import Rules
+from outlast.ops.ipc.messages import Contents, Position
+from outlast.storage import Journal, Run, StorageError, Store
+from outlast.storage.checkpoint.manifest import Upload, write_manifest
+from outlast.storage.run import journal
+from outlast.storage.run.heartbeat import Progress, write_heartbeat
+from outlast.storage.run.record import Retention, committed
+from outlast.storage.run.run import new_peer
 
 EXPIRY_S = 6
 

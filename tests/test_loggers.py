@@ -5,7 +5,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from outlast.trainer import Batches, Csv, Loss, TensorBoard, Validation, Wandb
-from outlast.trainer import history as history_module
+from outlast.trainer.logging import history as history_module
 from rig.trainers import events, mean_square
 
 

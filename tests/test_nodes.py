@@ -11,7 +11,7 @@ import psutil
 from msgspec.structs import replace
 
 from outlast.storage import Journal, open_store
-from outlast.storage.journal import Deposed
+from outlast.storage.run.journal import Deposed
 from rig.jobs import fault, listed, saved_steps
 from rig.waiting import wait_until
 

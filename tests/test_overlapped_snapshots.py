@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from outlast.storage import Journal, open_store
-from outlast.storage.reader import Reader
-from outlast.trainer import overlap, staging
+from outlast.storage.checkpoint.reader import Reader
+from outlast.trainer.checkpoint import overlap, staging
 from rig.jobs import fault, saved_steps
 from rig.trainers import mean_square
 

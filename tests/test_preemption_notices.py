@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from outlast.daemon import notices
+from outlast.daemon.health import notices
 from rig.jobs import fault, saved_steps
 from rig.waiting import wait_until
 

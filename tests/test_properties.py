@@ -10,16 +10,17 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from outlast.daemon.control.fault_policy import Limits, decide
 from outlast.ops.errors import GaveUp
-from outlast.ops.messages import CheckpointRef, Span, Trouble
+from outlast.ops.ipc.messages import Trouble
 from outlast.ops.quantities import parse_duration, parse_size
 from outlast.ops.redaction import redact
-from outlast.storage import codec
-from outlast.storage.ladders import Limits, decide
-from outlast.storage.layout import Box, ShareLayout, lay_out
-from outlast.storage.record import RunRecord
-from outlast.trainer.order import shuffled
-from outlast.trainer.tree import TreeSum, leaves_of, subtrees, sum_of_rows
+from outlast.ops.schema.stored import CheckpointRef, Span
+from outlast.storage.checkpoint import codec
+from outlast.storage.checkpoint.layout import Box, ShareLayout, lay_out
+from outlast.storage.run.record import RunRecord
+from outlast.trainer.data.order import shuffled
+from outlast.trainer.distributed.tree import TreeSum, leaves_of, subtrees, sum_of_rows
 
 
 class Sum(str):

@@ -3,10 +3,10 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.daemon.coordinator.seating import choose, cut_off
+from outlast.daemon.coordinator.placement import choose, cut_off
 from outlast.daemon.coordinator.stragglers import STEPS_IN_A_ROW, Stragglers
 from outlast.daemon.settings import Pool
-from outlast.ops.messages import Effort
+from outlast.ops.ipc.messages import Effort
 
 
 @given(st.lists(st.integers(1, 4), max_size=7), st.integers(1, 3), st.integers(0, 3), st.integers(1, 24))

@@ -5,11 +5,12 @@ import pytest
 from msgspec.structs import replace
 
 from outlast.ops import OutlastError
-from outlast.ops.messages import Contents, Position
-from outlast.storage import Journal, Run, StorageError, journal, open_store
-from outlast.storage.checkpoint import Upload, verify, write_manifest
-from outlast.storage.local import LocalStore
-from outlast.storage.record import Retention, RunRecord, committed
+from outlast.ops.ipc.messages import Contents, Position
+from outlast.storage import Journal, Run, StorageError, open_store
+from outlast.storage.backends.local import LocalStore
+from outlast.storage.checkpoint.manifest import Upload, verify, write_manifest
+from outlast.storage.run import journal
+from outlast.storage.run.record import Retention, RunRecord, committed
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -81,7 +82,7 @@ def test_a_large_file_whose_crc_is_refused_is_sent_signed_instead(minio, relay, 
     monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
     store, data = open_store(minio.new_url()), bytes(range(256)) * 2**13
     store.write("first", data)
-    monkeypatch.setattr("outlast.storage.s3._crc_of", lambda _: "AAAAAA==")
+    monkeypatch.setattr("outlast.storage.backends.s3._crc_of", lambda _: "AAAAAA==")
     store.write("second", data)
     store.write("third", data)
     assert [path.rpartition("/")[2] for _, path in relay.requests] == ["first", "second", "second", "third"]

@@ -10,18 +10,21 @@ import time
 
 import pytest
 
-from outlast.cli.asking import ask, new_request
-from outlast.cli.rollback import _roll_back
-from outlast.ops.messages import Contents, Extent, Hello, Position, Share, TensorEntry
-from outlast.storage import Journal, Run, StorageError, Store, journal, patience
-from outlast.storage.checkpoint import verify
-from outlast.storage.eventlog import EventLog, read_events
-from outlast.storage.ledger import Ledger, Rules
-from outlast.storage.local import LocalStore
-from outlast.storage.record import Retention
-from outlast.storage.scribe import Scribe
-from outlast.storage.slot import new_slot
-from outlast.storage.standing import standing_of
+from outlast.cli.commands.rollback import _roll_back
+from outlast.cli.common.requests import ask, new_request
+from outlast.daemon.control.committer import Scribe
+from outlast.daemon.control.run_state import Ledger, Rules
+from outlast.ops.ipc.messages import Contents, Extent, Hello, Position, Share
+from outlast.ops.schema.stored import TensorEntry
+from outlast.storage import Journal, Run, StorageError, Store
+from outlast.storage.backends import retry as patience
+from outlast.storage.backends.local import LocalStore
+from outlast.storage.checkpoint.manifest import verify
+from outlast.storage.checkpoint.slot import new_slot
+from outlast.storage.run import journal
+from outlast.storage.run.eventlog import EventLog, read_events
+from outlast.storage.run.record import Retention
+from outlast.storage.run.status import standing_of
 
 HELLO = Hello(identity={}, target="", total_steps=9, micro_size=1, save_every=1, lockstep=False)
 

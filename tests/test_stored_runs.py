@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from outlast.storage.record import FORMAT_VERSION
+from outlast.ops.schema.stored import FORMAT_VERSION
 from rig.jobs import OUTLAST, listed, outlast
 
 STORED = Path(__file__).parent / "stored_runs"

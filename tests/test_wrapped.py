@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from outlast.storage import open_store
-from outlast.storage.choosing import Choice, read_weights
+from outlast.storage.run.weights import Choice, read_weights
 from rig.jobs import fault, saved_steps
 
 

@@ -1,18 +1,18 @@
 """What runs in a rank: a training loop that survives faults and ends with the same bits."""
 
-from .batches import Batches
-from .ema import Ema
-from .guard import Guard
-from .loggers import Csv, TensorBoard, Wandb
-from .pretrained import Loaded, Pretrained, load
-from .publisher import Logger
-from .recovery import Recovery
-from .results import Loss, Step
-from .schedule import Schedule
-from .startup import init
-from .state import PerRank
-from .trainer import Trainer
-from .validation import Sum, Validation
+from .api.guard import Guard
+from .api.trainer import Trainer
+from .common.results import Loss, Step, Sum
+from .data.batches import Batches
+from .features.ema import Ema
+from .features.pretrained import Loaded, Pretrained, load
+from .features.recovery import Recovery
+from .features.schedule import Schedule
+from .features.validation import Validation
+from .logging.loggers import Csv, TensorBoard, Wandb
+from .logging.publisher import Logger
+from .runtime.startup import init
+from .state.state import PerRank
 
 __all__ = [
     "Batches",

@@ -8,12 +8,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from ...daemon.node import BAD_DEVICE_ADVICE, DEVICE_CHECK_TIMEOUT_S
+from ...daemon.workers.node import BAD_DEVICE_ADVICE, DEVICE_CHECK_TIMEOUT_S
 from ...ops.errors import OutlastError
-from ...ops.events import clean_text
 from ...ops.quantities import format_duration, format_size
+from ...ops.schema.events import clean_text
 from ...storage import Store
-from ...storage.slot import SHARED_MEMORY, SHARED_MEMORY_ADVICE, new_slot
+from ...storage.checkpoint.slot import SHARED_MEMORY, SHARED_MEMORY_ADVICE, new_slot
 from .finding import Finding, checkpoint_bytes
 
 # With no size to go by. Docker's and Kubernetes's default is 64 MiB.
@@ -43,7 +43,7 @@ def _shared_memory(state_bytes: int | None) -> Finding:
 
 def _devices() -> Finding:
     # In a process of its own, since a bad GPU can hang or kill whoever touches it.
-    command = [sys.executable, "-P", "-m", "outlast.daemon.devices"]
+    command = [sys.executable, "-P", "-m", "outlast.daemon.workers.devices"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=DEVICE_CHECK_TIMEOUT_S)
     except subprocess.TimeoutExpired:

@@ -12,8 +12,8 @@ from ...ops.background import for_each, in_background
 from ...ops.errors import OutlastError, UsageError
 from ...ops.quantities import format_duration, format_size
 from ...storage import Journal, StorageError, Store
-from ...storage.local import LocalStore
-from ...storage.probe import IGNORED_CONDITION_ADVICE, probe
+from ...storage.backends.local import LocalStore
+from ...storage.backends.probe import IGNORED_CONDITION_ADVICE, probe
 from .finding import Finding, checkpoint_bytes
 
 _RACERS = 4

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from ...daemon.orphans import die_with_parent
-from ...ops.events import Event
+from ...daemon.workers.orphans import die_with_parent
+from ...ops.schema.events import Event
 
 _KEPT_LINES = 200
 

@@ -1,7 +1,7 @@
 """Says where a drill's two runs part, and what most likely made them."""
 
-from ...ops.events import Event
-from ..parsing import one_line
+from ...ops.schema.events import Event
+from ..common.parsing import one_line
 from .history import Moment, differing
 
 

@@ -13,17 +13,17 @@ from pathlib import Path
 
 import xxhash
 
-from ...daemon.line import Line
+from ...daemon.control.run_state import DEFAULT_MAX_RESTARTS
+from ...daemon.net.message_socket import Line
 from ...ops.errors import ExitCode, OutlastError, UsageError
-from ...ops.terminal import STDOUT, Terminal
-from ...ops.witness import Resume, Stepped
-from ...storage.ledger import DEFAULT_MAX_RESTARTS
-from ..parsing import one_line
+from ...ops.ipc.drill_channel import Resume, Stepped
+from ...ops.telemetry.terminal import STDOUT, Terminal
+from ..common.parsing import one_line
 from .causes import explain
 from .history import Distance, History, distance, first_difference
+from .injector import Blow, Storm
 from .job import Job, Recipe
 from .schedule import ADD, FAULTS, NEED_A_TRAINER, NODE_LOSSES, schedule
-from .storm import Blow, Storm
 
 _LEAST_STEP_TIMEOUT_S = 3
 _STEP_TIMEOUT_MARGIN = 5

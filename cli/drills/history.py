@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...ops.witness import Stepped
+from ...ops.ipc.drill_channel import Stepped
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...daemon.line import Line
+from ...daemon.net.message_socket import Line
 from ...daemon.settings import Pool
 from ...ops.errors import ExitCode, OutlastError, UsageError
-from ...ops.events import Event
-from ...ops.witness import WITNESS_VARIABLE, Arrived, Stepped
+from ...ops.ipc.drill_channel import WITNESS_VARIABLE, Arrived, Stepped
+from ...ops.schema.events import Event
 from .agents import Agent
 from .workdir import stand_in_for
 

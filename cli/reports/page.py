@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 
 from ...ops.quantities import format_duration
-from ...ops.tally import PHASES
+from ...ops.schema.tally import PHASES
 from . import charts
-from .story import Story
+from .report_data import Story
 
 _MOST_LISTED = 200
 _MOST_MARKS = 1000

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from ...ops.beacon import Phase
+from ...ops.ipc.rank_progress import Phase
 
 Rank = TypeVar("Rank")
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from ...ops.errors import ExitCode
-from ...ops.messages import (
+from ...ops.ipc.messages import (
     FromRank,
     Hello,
     Plan,
@@ -21,14 +21,14 @@ from ...ops.messages import (
     StepDone,
     Uploaded,
 )
-from ...storage.ledger import Ledger
-from ...storage.planner import Planner
-from ...storage.scribe import Scribe
-from ..failures import back_off_s
+from ..control.committer import Scribe
+from ..control.planner import Planner
+from ..control.run_state import Ledger
 from ..settings import Settings
-from .loop import Loop
 from .members import Member, RemoteRank
-from .roster import Roster
+from .membership import Roster
+from .quarantine import back_off_s
+from .rank_table import Loop
 from .snapshots import Snapshots
 from .stragglers import Stragglers
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ...ops.messages import ToRank
-from ..line import Line
-from ..protocol import Join, Leaving, Pulse, Tell, ToNode
+from ...ops.ipc.messages import ToRank
+from ..net.message_socket import Line
+from ..net.protocol import Join, Leaving, Pulse, Tell, ToNode
 
 
 class Stage(Enum):

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from ...storage.ledger import Ledger
-from ..protocol import Halt, Replace, Start
+from ..control.run_state import Ledger
+from ..net.protocol import Halt, Replace, Start
 from ..settings import Pool
 from .generations import Generations
 from .members import Member, RemoteRank, Stage
-from .roster import Roster
+from .membership import Roster
 
 # A node that is slow to start keeps those that came with it waiting for this many last calls at most.
 _LAST_CALLS_FOR_A_SLOW_START = 5

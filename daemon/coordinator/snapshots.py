@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...ops.background import in_background
-from ...ops.messages import Share, Trouble
-from ...storage.checkpoint import FileEntry
-from ...storage.layout import merge
-from ...storage.run import Run
-from ...storage.scribe import Scribe
-from ...storage.store import StorageError
-from ..protocol import CancelUpload, Stored, Upload, UploadFailed
+from ...ops.ipc.messages import Share, Trouble
+from ...storage.backends.store import StorageError
+from ...storage.checkpoint.layout import merge
+from ...storage.checkpoint.manifest import FileEntry
+from ...storage.run.run import Run
+from ..control.committer import Scribe
+from ..net.protocol import CancelUpload, Stored, Upload, UploadFailed
 from .members import Member, RemoteRank
 
 

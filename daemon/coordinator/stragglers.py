@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
-from ...ops.events import Emit
-from ...ops.messages import Effort
+from ...ops.ipc.messages import Effort
+from ...ops.schema.events import Emit
 
 STEPS_IN_A_ROW = 10
 _SLOWDOWN = 1.5

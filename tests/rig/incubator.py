@@ -140,11 +140,11 @@ if __name__ == "__main__":
     import torch._dynamo
     import torch.distributed.fsdp  # noqa: F401
 
-    import outlast.cli.run
-    import outlast.daemon.elastic
-    import outlast.storage.s3
+    import outlast.cli.commands.run
+    import outlast.daemon.agent.elastic
+    import outlast.storage.backends.s3
     import outlast.trainer
-    from outlast.daemon import forkserver, launcher
+    from outlast.daemon.workers import forkserver, launcher
 
     gc.freeze()
     gc.enable()

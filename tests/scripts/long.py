@@ -5,7 +5,8 @@ import sys
 
 import torch
 
-from outlast.trainer import Batches, Trainer, cadence, init
+from outlast.trainer import Batches, Trainer, init
+from outlast.trainer.checkpoint import cadence
 
 options = json.loads(sys.argv[1])
 cadence._PATIENCE_S = 120  # However slow the machine, no checkpoint is then left out.

@@ -1,0 +1,132 @@
+"""Strikes a running job by the schedule, and times what each fault costs."""
+
+import os
+import random
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...daemon.coordinator.placement import choose
+from ...daemon.settings import Pool
+from ...ops.ipc.drill_channel import Resume, Stepped
+from .agents import Agent
+from .job import Job
+from .schedule import ADD, NODE_LOSSES, Planned
+
+# Lets the coordinator notice a node that is ready, before quick steps use up the schedule.
+_SETTLING_S = 0.3
+
+
+@dataclass
+class Blow:
+    fault: str
+    step: int
+    target: str
+    nodes: int
+    # The longest time between two steps that the run had not done before.
+    stall_s: float = 0
+    steps_redone: int = 0
+
+
+class Storm:
+    def __init__(
+        self,
+        job: Job,
+        planned: list[Planned],
+        pool: Pool,
+        chance: random.Random,
+        on_blow: Callable[[Blow], None],
+    ) -> None:
+        self.pending = list(planned)
+        self.blows: list[Blow] = []
+        self._job, self._chance, self._on_blow = job, chance, on_blow
+        self._pool, self._ranks = pool, job.recipe.ranks
+        self._open: tuple[Blow, Stepped] | None = None
+        self._furthest, self._moved_at = 0, 0.0
+        self._newcomer: Agent | None = None
+        self._resume_at = 0.0
+        self._last_victim: Agent | None = None
+        self._frozen: Agent | None = None
+
+    @property
+    def last_fault(self) -> str | None:
+        return self.blows[-1].fault if self.blows else None
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.pending and not self._open
+
+    def hear(self, stepped: Stepped, step: int, now: float) -> Resume:
+        is_new = step > self._furthest
+        if self._open:
+            blow, before = self._open
+            blow.steps_redone += not is_new
+            if is_new:
+                blow.stall_s = max(blow.stall_s, now - self._moved_at)
+                if stepped.generation != before.generation or self._is_a_spare(blow, before.world_size):
+                    self._settle(blow)
+        if is_new:
+            self._furthest, self._moved_at = step, now
+        if self._open or not self.pending or step < self.pending[0].step:
+            return Resume()
+        fault = self.pending.pop(0).fault
+        target = self._strike(fault, stepped)
+        self.blows.append(Blow(fault, step, target, len(self._job.living)))
+        self._open = (self.blows[-1], stepped)
+        return Resume(spoil_next_step=fault == "nan")
+
+    def is_holding(self, stepped: Stepped, now: float) -> bool:
+        """A real job trains on while a node starts up. A drill's would be over by then, so it waits."""
+        if newcomer := self._newcomer:
+            starts_alone = stepped.step is not None and not stepped.lockstep
+            is_ready = len(self._job.arrived.intersection(newcomer.rank_pids)) >= self._ranks
+            if not (is_ready if starts_alone else newcomer.has_logged("node_joined")):
+                return True
+            self._newcomer, self._resume_at = None, now + _SETTLING_S
+            self._moved_at = self._resume_at
+        return now < self._resume_at
+
+    def _is_a_spare(self, blow: Blow, world_size: int) -> bool:
+        """Whether the job has no use yet for the node that was added, so that no regroup will come."""
+        sizes = [self._ranks] * len(self._job.living)
+        return blow.fault == ADD and len(choose(sizes, self._pool)) * self._ranks == world_size
+
+    def _settle(self, blow: Blow) -> None:
+        self._open = None
+        if self._frozen:
+            self._frozen.kill()
+            self._frozen = None
+        self._on_blow(blow)
+
+    def _strike(self, fault: str, stepped: Stepped) -> str:
+        job = self._job
+        if fault == "nan":
+            return "rank 0"
+        if fault == ADD:
+            self._newcomer = job.add_node()
+            return f"node {self._newcomer.number}"
+        if fault not in NODE_LOSSES:
+            # Not the same node again, which would soon be shut out.
+            self._last_victim = victim = self._choose(but=self._last_victim)
+            os.kill(
+                self._chance.choice(victim.rank_pids), signal.SIGSTOP if fault == "hang" else signal.SIGKILL
+            )
+            return f"a rank of node {victim.number}"
+        elected = [event["node"] for event in job.events("elected")]
+        coordinator = next((each for each in job.living if [each.name] == elected[-1:]), job.living[0])
+        victim = coordinator if fault == "kill-coordinator" else self._choose(but=coordinator)
+        if fault == "preempt":
+            victim.preempt()
+        elif fault == "freeze-node":
+            victim.signal_all(signal.SIGSTOP)
+            self._frozen = victim
+        else:
+            victim.kill()
+        return f"node {victim.number}"
+
+    def _choose(self, but: Agent | None) -> Agent:
+        """A spare's loss would go unnoticed."""
+        # The coordinator seats nodes in the order in which they came.
+        living = self._job.living
+        working = [living[index] for index in choose([self._ranks] * len(living), self._pool)]
+        return self._chance.choice([agent for agent in working if agent is not but] or working)

@@ -1,0 +1,65 @@
+"""What a node tells a coordinator that it has just found, so that its ranks can live on under that one."""
+
+from collections.abc import Iterator
+
+from ...ops.errors import UsageError
+from ...storage.backends.store import Store
+from ...storage.run.journal import Journal
+from ...storage.run.record import Peer
+from ..net.protocol import Done, FromNode, Idle, Join, Said
+from ..net.traits import digest
+from ..settings import Settings
+from ..workers.node import Node
+from .launches import Launches
+
+
+class Introduction:
+    def __init__(self, settings: Settings, me: Peer, store: Store, node: Node, launches: Launches) -> None:
+        self.is_idle = False
+        self.is_shut_out = False
+        self._settings, self._me, self._store = settings, me, store
+        self._node, self._launches = node, launches
+        self._shares_storage = settings.pool.endpoint is None
+
+    def messages(self) -> Iterator[FromNode]:
+        ranks = [] if self._launches.is_halting else list(self._node.ranks.values())
+        has_trained = any(rank.has_trained for rank in ranks)
+        is_lockstep = any(rank.has_left_loop or (rank.hello and rank.hello.lockstep) for rank in ranks)
+        yield Join(
+            peer=self._me,
+            ranks=self._settings.ranks,
+            node_rank=self._settings.pool.node_rank,
+            arguments_digest=digest(self._settings.command.arguments),
+            is_shut_out=self.is_shut_out,
+            store_port=self._node.store[1],
+            restarts=self._node.restarts,
+            step=max((rank.beacon.step - 1 for rank in ranks if rank.has_trained), default=0),
+            has_ranks=bool(ranks),
+            has_left_loop=any(rank.has_left_loop for rank in ranks),
+            can_go_on=bool(ranks)
+            and not is_lockstep
+            and (has_trained or all(rank.is_late for rank in ranks)),
+        )
+        if self.is_idle:
+            yield Idle(self._node.store[1])
+        for rank in ranks:
+            if self._launches.is_replacing(rank):
+                continue
+            if rank.last_word:
+                yield rank.last_word
+            elif rank.exit_code == 0:
+                yield Done(rank.number, rank.beacon.step)
+            elif rank.is_active:
+                yield from (Said(rank.number, message) for message in (rank.hello, rank.ready) if message)
+
+    def unshared_storage(self, run_id: str) -> UsageError | None:
+        """Nodes that met at a fixed address may each have a run folder of their own."""
+        if not self._shares_storage:
+            record = Journal(self._store).read()
+            self._shares_storage = bool(record and record.run_id == run_id)
+        if self._shares_storage:
+            return None
+        return UsageError(
+            f"a Trainer saves from every node, but {self._store.url} on {self._me.name} is not the "
+            "coordinator's folder.\nGive all nodes one --run-url, on S3 or a shared file system."
+        )

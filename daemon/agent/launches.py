@@ -1,0 +1,73 @@
+"""Carries out the coordinator's orders to start, replace and halt this node's ranks."""
+
+import signal
+
+from ..health.reporter import Reporter
+from ..net.protocol import Replace
+from ..workers.node import Node
+from ..workers.rank import Rank
+
+# For a script's own clean-up, before a restart.
+_HALT_GRACE_S = 2.0
+
+
+class Launches:
+    def __init__(self, node: Node, reporter: Reporter) -> None:
+        self._node, self._reporter = node, reporter
+        self._replace_at: dict[Rank, float] = {}
+        self._kill_at: float | None = None
+
+    @property
+    def is_halting(self) -> bool:
+        return self._kill_at is not None
+
+    def is_replacing(self, rank: Rank) -> bool:
+        return rank in self._replace_at
+
+    def start(self, environments: dict[int, dict[str, str]], is_late: bool) -> dict[int, int]:
+        self._node.start(environments, is_late)
+        for rank in self._node.ranks.values():
+            self._announce(rank)
+        return {number: rank.pid for number, rank in self._node.ranks.items()}
+
+    def replace(self, order: Replace, now: float) -> None:
+        rank = self._node.ranks[order.number]
+        self._node.kill(rank)
+        self._node.restarts = order.restarts
+        self._replace_at[rank] = now + order.wait_s
+
+    def halt(self, now: float) -> None:
+        for rank in self._node.ranks.values():
+            if rank.hello:
+                self._node.kill(rank)
+            elif rank.is_active:
+                rank.is_written_off = True
+                rank.signal(signal.SIGTERM)
+        self._replace_at.clear()
+        self._kill_at = self._kill_at or now + _HALT_GRACE_S
+
+    def wind_down(self) -> None:
+        for rank in self._node.active:
+            if not rank.hello:
+                rank.signal(signal.SIGTERM)
+
+    def advance(self, now: float) -> bool:
+        """True when a halt is complete."""
+        for rank, due in list(self._replace_at.items()):
+            # Not before the old process is gone, since its device memory goes with it.
+            if now >= due and rank.exit_code is not None and self._node.can_launch:
+                del self._replace_at[rank]
+                self._announce(self._node.replace(rank))
+        if self._kill_at is None:
+            return False
+        if now >= self._kill_at:
+            for rank in self._node.ranks.values():
+                self._node.kill(rank)
+        if not (self._node.is_empty and self._node.can_launch):
+            return False
+        self._kill_at = None
+        self._node.ranks.clear()
+        return True
+
+    def _announce(self, rank: Rank) -> None:
+        self._reporter.note("rank_started", rank=rank.in_world, pid=rank.pid)

@@ -1,0 +1,149 @@
+"""Puts an agent together, runs it, and takes it down again."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+
+from ...ops.errors import ExitCode, OutlastError
+from ...ops.imports import importing_for_good
+from ...ops.schema.events import new_event
+from ...ops.telemetry.endpoints import listen, listen_for_scrapes
+from ...ops.telemetry.logs import Log
+from ...storage.backends.store import Store
+from ...storage.backends.urls import open_store
+from ...storage.run.record import Peer
+from ...storage.run.run import Run, new_peer
+from ..control.run_state import ending
+from ..health.cgroup import Cgroup
+from ..health.memory import MemoryWatch
+from ..health.monitor import Watch
+from ..health.notices import watch_for_notice
+from ..health.reporter import Reporter
+from ..net.addresses import format_address, interface_of, own_address
+from ..net.discovery import FixedSeeker, JournalSeeker, Seeker
+from ..net.handshake import Door
+from ..net.opening import patiently
+from ..net.protocol import End
+from ..net.traits import traits_of
+from ..settings import Settings
+from ..workers.launcher import Launcher
+from ..workers.node import BAD_DEVICE_ADVICE, Node
+from ..workers.output import Output
+from .stopping import Signals
+from .supervisor import Supervisor, Verdict
+from .uplink import Uplink, Way
+
+_LAST_WRITES_S = 10
+_OUTPUT_WAIT_S = 0.5
+_EXITING_S = 1.5
+
+
+def run_agent(settings: Settings) -> ExitCode:
+    # All that can be refused comes before the run is opened, so that it leaves no trace in storage.
+    store = open_store(settings.run_url)
+    warnings: list[str] = []
+    host = own_address(settings.pool, warnings.append)
+    scrapes = listen_for_scrapes(settings.metrics_host, settings.metrics_port)
+    ranks_meet = listen(host, settings.master_port, "--master-port")
+    agents_meet = listen(host, 0, "--local-addr") if settings.pool.max_nodes > 1 else None
+    me = new_peer(host, agents_meet.getsockname()[1] if agents_meet else 0)
+    traits = traits_of(settings) if agents_meet else {}
+    log = Log(never_block=True)
+    memory = MemoryWatch(settings.memory_limit_bytes, Cgroup(settings.cgroup_dir))
+    reporter = Reporter(me.name, log, scrapes, memory)
+    signals = Signals(settings.stop_signals)
+
+    def is_stopping() -> bool:
+        return signals.first is not None
+
+    output = Output(settings.output, settings.role, log.terminal, is_stopping)
+    launcher = Launcher(settings, uses_s3=store.url.startswith("s3://"), interface=interface_of(host))
+    try:
+        node = Node(settings.ranks, launcher, output)
+        open_run = functools.partial(_run_or_seeker, settings, store, me, traits, reporter.warn)
+        start = patiently(open_run, settings.timeouts.open_s, reporter.warn, signals.sleep_or_exit)
+    except BaseException:
+        launcher.close()
+        raise
+    signals.wake = node.wake
+    uplink = Uplink(settings, Way(Door(me.id, traits, agents_meet), start), reporter, node.wake)
+    watch = Watch(settings.timeouts, node, memory)
+    supervisor = Supervisor(settings, me, store, node, uplink, watch, reporter, signals)
+    reporter.note(
+        "started",
+        url=store.url,
+        ranks=settings.ranks,
+        max_nodes=settings.pool.max_nodes,
+        metrics_url=f"http://{format_address(*scrapes.getsockname()[:2])}/metrics",
+        log_dir=output.folder and str(output.folder),
+    )
+    for warning in warnings:
+        reporter.warn(warning)
+    if settings.preemption_notice:
+        watch_for_notice(
+            settings.preemption_notice, settings.preemption_endpoint, signals.preempt, reporter.warn
+        )
+
+    end = End(ExitCode.GAVE_UP, "the agent failed")
+    try:
+        # Imported only now, so that the fork server's import of torch runs beside ours.
+        with importing_for_good():
+            from .elastic import Agent
+            from .rendezvous import Rendezvous
+
+        launcher.wait_until_loaded(is_stopping)
+        if launcher.warning:
+            reporter.warn(launcher.warning)
+        if (agents_meet or settings.min_gpus) and (
+            problem := node.check_devices(settings.min_gpus, settings.timeouts.start_s, is_stopping)
+        ):
+            if not (agents_meet and settings.stays_with_bad_device):
+                raise OutlastError(f"{problem}.\n{BAD_DEVICE_ADVICE}")
+            supervisor.sit_out(problem)
+        if signals.first:
+            while supervisor.tick() is not Verdict.DONE:
+                pass
+        else:
+            Agent(settings, Rendezvous(ranks_meet, settings, supervisor), supervisor, store.url).run()
+        assert supervisor.end
+        end = supervisor.end
+    except OutlastError as error:
+        end = End.of(error)
+    except Exception as error:
+        end = End(ExitCode.GAVE_UP, f"the agent failed: {error!r}")
+        raise
+    finally:
+        supervisor.kill_all()
+        reporter.show(is_ready=False)
+        output.drain(give_up=_after(_OUTPUT_WAIT_S))
+        uplink.close(end, _time_left_s(supervisor, signals))
+        if (kind := ending(end.exit_code, end.reason)[1]) not in reporter.kinds_logged:
+            reporter.log(new_event(kind, reporter.outlook.progress.step, node=me.name, reason=end.reason))
+        node.close()
+        # The end of a script's output is often its result, so only a signal cuts this short.
+        waited_enough = _after(_OUTPUT_WAIT_S)
+        output.drain(give_up=lambda: is_stopping() and waited_enough())
+    if error := end.as_error():
+        raise error
+    return end.exit_code
+
+
+def _run_or_seeker(
+    settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
+) -> Run | Seeker:
+    if settings.pool.max_nodes == 1:
+        return Run.open(store, settings.rules.script, settings.rules.accept_changes, me)
+    return (FixedSeeker if settings.pool.endpoint else JournalSeeker)(settings, store, me, traits, warn)
+
+
+def _after(seconds: float) -> Callable[[], bool]:
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() >= deadline
+
+
+def _time_left_s(supervisor: Supervisor, signals: Signals) -> float:
+    if signals.is_insistent:
+        return 1
+    deadline = supervisor.stopping.deadline if supervisor.stopping else math.inf
+    return min(_LAST_WRITES_S, max(0.5, deadline - time.monotonic() - _EXITING_S))

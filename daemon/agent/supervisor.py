@@ -1,0 +1,211 @@
+"""The agent's loop: listen to the ranks, look for faults, and do as the coordinator says."""
+
+import time
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from ...ops.errors import ExitCode
+from ...ops.ipc.messages import Crashed, FromRank, Hello, Plan, Ready, Regroup, Share, ToRank, Trouble
+from ...storage.backends.store import Store
+from ...storage.run.record import Peer
+from ..health.hangs import blame
+from ..health.monitor import Watch
+from ..health.reporter import Reporter
+from ..net import protocol as p
+from ..net.reachability import Reach
+from ..settings import Settings
+from ..workers.node import Exit, Node
+from ..workers.rank import Rank
+from .join import Introduction
+from .launches import Launches
+from .stopping import Signals, Stopping
+from .uplink import Attached, Detached, Uplink
+from .uploader import Uploader
+
+
+class Verdict(Enum):
+    GO_ON = auto()
+    RESTART_ALL = auto()
+    DONE = auto()
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        me: Peer,
+        store: Store,
+        node: Node,
+        uplink: Uplink,
+        watch: Watch,
+        reporter: Reporter,
+        signals: Signals,
+    ) -> None:
+        self.end: p.End | None = None
+        self.stopping: Stopping | None = None
+        self.run_id = ""
+        self.launches = Launches(node, reporter)
+        self._settings, self._me, self._node, self._uplink = settings, me, node, uplink
+        self._watch, self._reporter, self._signals = watch, reporter, signals
+        self._introduction = Introduction(settings, me, store, node, self.launches)
+        self._uploader = Uploader(store, uplink.send_later)
+        self._reach = Reach(settings.timeouts.heartbeat_s)
+        self._start: p.Start | None = None
+        self._next_look = self._next_pulse = 0.0
+
+    @property
+    def spare_nodes(self) -> int:
+        return self._reporter.outlook.progress.spare_nodes
+
+    def await_start(self, store_port: int) -> p.Start | None:
+        """None if the node is to exit instead."""
+        self._node.store, self._introduction.is_idle = (self._me.host, store_port), True
+        self._uplink.send(p.Idle(store_port))
+        while not (self._start and self._node.can_launch):
+            if self.tick() is Verdict.DONE:
+                return None
+        start, self._start, self._introduction.is_idle = self._start, None, False
+        self._node.restarts = start.restarts
+        return start
+
+    def tick(self) -> Verdict:
+        has_news = self._uplink.has_news and not self._start
+        timeout_s = 0 if has_news else max(0, self._next_look - time.monotonic())
+        for rank, news in self._node.poll(timeout_s, self._uplink.sources):
+            self._heed_signals()
+            if not rank.is_written_off:
+                self._receive(rank, news)
+        self._heed_signals()
+        now = time.monotonic()
+        if now >= self._next_look:
+            self._next_look = now + self._settings.monitor_interval_s
+            self._look(now)
+        # A node that is leaving needs a coordinator only to have its state saved.
+        self._uplink.advance(now, may_seek=not self.stopping or any(r.hello for r in self._node.active))
+        while not (self._start or self.end) and (order := self._uplink.next()):
+            self._obey(order, now)
+        if self.stopping and not self.end and self.stopping.is_over(now, self._may_leave):
+            self.end = p.End(self.stopping.exit_code)
+        if self.end:
+            return Verdict.DONE
+        return Verdict.RESTART_ALL if not self.stopping and self.launches.advance(now) else Verdict.GO_ON
+
+    def sit_out(self, why: str) -> None:
+        """This node joins the job, and gets no work."""
+        self._introduction.is_shut_out = True
+        self._reporter.note("node_shut_out", message=why)
+
+    def kill_all(self) -> None:
+        for rank in self._node.ranks.values():
+            self._node.kill(rank)
+
+    def _may_leave(self) -> bool:
+        office = self._uplink.office
+        return not self._uploader.is_busy and self._uplink.has_sent_all and (not office or office.may_close())
+
+    def _heed_signals(self) -> None:
+        if self._signals.first and not self.stopping:
+            grace_s = self._settings.timeouts.shutdown_s
+            self.stopping, self._start = Stopping(self._signals, grace_s, self._node, self._reporter), None
+            if self._uplink.is_attached:
+                self._uplink.send(self.stopping.notice())
+
+    def _receive(self, rank: Rank, news: FromRank | Exit) -> None:
+        match news:
+            case Exit(code=0):
+                self._uplink.send(self._watch.pulse(self._reach.unreachable, bool(self.stopping)))
+                self._uplink.send(p.Done(rank.number, rank.beacon.step))
+            case Crashed(exit_code=int(code)):
+                self._refuse(rank, p.End(ExitCode(code), news.message))
+            case Exit() | Crashed():
+                self._fail(rank, self._watch.diagnose(rank, news))
+            case Hello() if error := self._introduction.unshared_storage(self.run_id):
+                self._refuse(rank, p.End.of(error))
+            case _:
+                if isinstance(news, Share):
+                    self._uploader.hold(rank, news)
+                elif isinstance(news, Ready) and news.trouble and news.trouble.kind == "peer":
+                    self._reach.suspect()
+                elif isinstance(news, Ready) and news.trouble and news.trouble.kind == "oom":
+                    news = replace(news, trouble=replace(news.trouble, node=self._me.name))
+                rank.remember(news)
+                self._uplink.send(p.Said(rank.number, news))
+
+    def _refuse(self, rank: Rank, end: p.End) -> None:
+        rank.is_written_off, rank.last_word = True, end
+        self._uplink.send(end)
+
+    def _fail(self, rank: Rank, trouble: Trouble) -> None:
+        if self.stopping and trouble.traceback and rank.hello:
+            self._reporter.warn(f"while stopping, {trouble.message}")
+        rank.is_written_off = True
+        if trouble.kind != "crash":
+            self._node.kill(rank)
+        step = trouble.step or self._reporter.outlook.progress.step
+        rank.last_word = p.Failed(rank.number, replace(trouble, step=step, node=self._me.name))
+        self._uplink.send(rank.last_word)
+
+    def _look(self, now: float) -> None:
+        outlook = self._reporter.outlook
+        self._reporter.show(is_ready=outlook.is_training and not self.stopping)
+        if not self.stopping and (failure := self._watch.look(outlook, now)):
+            self._fail(*failure)
+        self._reach.look(sum(rank.beacon.moves for rank in self._node.active), now)
+        if self._uplink.office or now >= self._next_pulse:
+            self._next_pulse = now + self._settings.timeouts.pulse_s
+            self._uplink.send(self._watch.pulse(self._reach.unreachable, bool(self.stopping)))
+
+    def _obey(self, order: p.ToNode | Attached | Detached, now: float) -> None:
+        ranks = self._node.ranks
+        match order:
+            case Attached():
+                for message in self._introduction.messages():
+                    self._uplink.send(message)
+                if self.stopping:
+                    self._uplink.send(self.stopping.notice())
+            case Detached():
+                self._uploader.cancel()
+                self._reporter.outlook = replace(self._reporter.outlook, is_training=False)
+                for rank in self._node.active:
+                    self._tell(rank, Regroup())
+            case p.Welcome():
+                self.run_id = order.run_id
+            case p.Peers():
+                self._reach.peers = tuple(peer for peer in order.peers if peer != self._me)
+            case p.Outlook():
+                self._reporter.outlook = order
+            case p.Note():
+                self._reporter.log(order.event)
+            case p.Start() if not self.stopping:
+                self._start = order
+            case p.Replace():
+                self.launches.replace(order, now)
+            case p.Kill():
+                self._node.kill(ranks[order.number])
+            case p.Halt() if self.stopping:
+                self.stopping.halt()
+            case p.Halt():
+                self._introduction.is_shut_out |= order.for_good
+                self.launches.halt(now)
+            case p.WindDown():
+                self.launches.wind_down()
+            case p.Tell() if order.number in ranks:
+                self._tell(ranks[order.number], order.message)
+            case p.Blame() if order.number in ranks and ranks[order.number].is_active:
+                self._fail(*blame(ranks[order.number], order.what))
+            case p.Upload():
+                self._uploader.start(order)
+            case p.TryStorage():
+                self._uploader.try_storage()
+            case p.CancelUpload():
+                self._uploader.cancel()
+            case p.End():
+                self.end = order
+
+    def _tell(self, rank: Rank, message: ToRank) -> None:
+        if isinstance(message, Plan):
+            message = replace(message, in_memory=self._uploader.in_memory(message.checkpoint))
+        elif isinstance(message, Regroup) and self.stopping:
+            message = replace(message, exit_code=self.stopping.exit_code)
+        rank.send(message)

@@ -1,0 +1,132 @@
+"""Finds a run's coordinator, or becomes it. Whoever writes the journal's next entry has won."""
+
+import time
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+from ...storage.backends.store import StorageError, Store
+from ...storage.run.heartbeat import Heartbeat, has_exited, read_heartbeat
+from ...storage.run.journal import Deposed, Journal
+from ...storage.run.record import Peer, RunRecord
+from ...storage.run.run import Run, check_script, new_record, run_in_use_error
+from .run_state import Rules
+
+Line = TypeVar("Line")
+
+
+class NoEntry(Enum):
+    """Why knocking at the coordinator's port led nowhere."""
+
+    # It says that its term is over.
+    VACANT = auto()
+    # Nothing listens there, or a firewall says so.
+    REFUSED = auto()
+    SILENT = auto()
+
+
+class RunEnded(Exception):
+    """The run came to its end while this node was looking for its coordinator."""
+
+    def __init__(self, record: RunRecord) -> None:
+        self.record = record
+
+
+class Election(Generic[Line]):
+    """One node's part in every election of its life. `job` digests what a job's nodes have in common."""
+
+    def __init__(
+        self,
+        store: Store,
+        me: Peer,
+        rules: Rules,
+        job: str,
+        expiry_s: float,
+        knock: Callable[[RunRecord], Line | NoEntry],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._store, self._me, self._rules, self._job = store, me, rules, job
+        self._expiry_s, self._knock, self._clock = expiry_s, knock, clock
+        # The coordinator that is alive by its heartbeat, and yet cannot be reached.
+        self.out_of_reach: Peer | None = None
+        self._has_seen_it_running = False
+        self._reached: RunRecord | None = None
+        self._beats_seen = 0
+        self._watched: tuple[int, Heartbeat | None] | None = None
+        self._unchanged_s = 0.0
+        self._last_read: float | None = None
+
+    def survey(self) -> None:
+        """Raises now what would keep this node from ever taking part."""
+        if record := Journal(self._store).read():
+            check_script(self._store, record, self._rules.script, self._rules.accept_changes)
+            self._has_seen_it_running = record.status == "running" and record.job == self._job
+
+    def look(self) -> Run | Line | None:
+        """The run, if this node has just become its coordinator. None if it should look again."""
+        try:
+            return self._look()
+        except StorageError:
+            self._last_read = None  # An outage stops the coordinator's heartbeat too.
+            # A node that has only lost its line needs no storage to come back.
+            if self._reached and not isinstance(answer := self._ask(self._reached), NoEntry):
+                return answer
+            raise
+
+    def _look(self) -> Run | Line | None:
+        journal = Journal(self._store)
+        stored = journal.read()
+        record = stored or new_record(self._rules.script)
+        if stored and record.status == "running":
+            self._has_seen_it_running = record.job == self._job
+            answer = self._ask(record)
+            if not isinstance(answer, NoEntry):
+                self._reached, self._watched, self.out_of_reach = record, None, None
+                return answer
+            if not self._may_stand(record, answer):
+                return None
+        elif self._has_seen_it_running and record.status in ("finished", "stopped", "failed"):
+            raise RunEnded(record)
+        check_script(self._store, record, self._rules.script, self._rules.accept_changes)
+        try:
+            run = Run.succeed(self._store, journal, record, self._me, self._job)
+        except Deposed:
+            return None
+        self._has_seen_it_running, self.out_of_reach = True, None
+        return run
+
+    def _ask(self, record: RunRecord) -> Line | NoEntry:
+        if record.coordinator is None or record.coordinator.id == self._me.id:
+            return NoEntry.VACANT
+        return self._knock(record) if record.coordinator.port else NoEntry.REFUSED
+
+    def _may_stand(self, record: RunRecord, answer: NoEntry) -> bool:
+        # A node that the job would refuse, or that was not asked to follow, lets the others go first.
+        gives_way = record.job not in ("", self._job) or record.successor not in ("", self._me.id)
+        # A port that never let us in may be behind a firewall, so its refusal proves nothing.
+        was_reached = self._reached is not None and self._reached.term == record.term
+        is_gone = answer is NoEntry.VACANT or (answer is NoEntry.REFUSED and was_reached)
+        if is_gone and not gives_way:
+            return True
+        heartbeat = self._watch(record)
+        if answer is NoEntry.REFUSED and heartbeat and has_exited(heartbeat) and not gives_way:
+            return True
+        return self._unchanged_s >= self._expiry_s * (1 + 2 * gives_way)
+
+    def _watch(self, record: RunRecord) -> Heartbeat | None:
+        """Times the heartbeat's silence by this node's own clock, since another's cannot be trusted."""
+        heartbeat, now = read_heartbeat(self._store, record.term), self._clock()
+        earlier, self._watched = self._watched, (record.term, heartbeat)
+        if earlier != self._watched:
+            self._unchanged_s = 0
+            has_beaten = heartbeat and earlier and earlier[0] == record.term
+            self._beats_seen = self._beats_seen + 1 if has_beaten else 0
+            # One beat may be the first of a node that has just woken up.
+            self.out_of_reach = record.coordinator if self._beats_seen > 1 else None
+            if heartbeat and self.out_of_reach and not self.out_of_reach.port:
+                raise run_in_use_error(self._store, heartbeat)
+        elif self._last_read is not None:
+            # A long gap means that storage or this node stood still, and says little about the coordinator.
+            self._unchanged_s += min(now - self._last_read, self._expiry_s / 2)
+        self._last_read = now
+        return heartbeat

@@ -1,0 +1,141 @@
+"""Books each second of a run as useful, or as lost to one cause."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ...ops.schema.stored import Row
+from ...ops.schema.tally import PHASES, RECOVERY_BOUNDS_S, Tally
+
+
+class Accountant:
+    """Time is booked once its use is known. A step that is done again is lost the second time.
+
+    Any thread may call it.
+    """
+
+    def __init__(self, tally: Tally, culprit: str, clock: Callable[[], float] = time.monotonic) -> None:
+        """`culprit` is charged from the end of `tally`, which an earlier term has left, to a new step."""
+        self.tally = tally
+        # What keeps the run from making progress. None while it does.
+        self.culprit: str | None = culprit
+        # Redoing the steps up to this one is the price of a rollback, whatever else strikes meanwhile.
+        self.undone_step = 0
+        self._clock, self._lock = clock, threading.RLock()
+        self._booked_to = clock() - max(0, time.time() - tally.time)
+        # The ranks have had a plan since the culprit struck, so a new step is not one that was in flight.
+        self._has_resumed = False
+
+    def blame(self, culprit: str, if_blameless: bool = False) -> None:
+        with self._lock:
+            if not (if_blameless and self.culprit):
+                self.advance()
+                self.culprit, self._has_resumed = culprit, False
+
+    def resume(self) -> None:
+        self._has_resumed = True
+
+    def expect_steps(self) -> None:
+        """No step could be done until now, so the run has not stalled."""
+        with self._lock:
+            self.tally = replace(self.tally, stepped_at=time.time())
+
+    def advance(self, is_waiting: bool = False) -> None:
+        """Books what is lost for certain. The step under way may still turn out useful."""
+        with self._lock:
+            if is_waiting:
+                self.culprit = self.culprit or "resize"
+                self._book(math.inf, "waiting")
+                self.expect_steps()
+            elif self.culprit:
+                self._book(self._open_s - self.tally.step_s, self.culprit)
+
+    def step_done(self, step: int, row: Row | None = None, stall_s: float = 0) -> None:
+        """`stall_s` is how long a snapshot has held training up since the step before."""
+        with self._lock:
+            tally, new_steps = self.tally, step - self.tally.furthest_step
+            row = row or {}
+            self.tally = replace(
+                tally,
+                furthest_step=max(step, tally.furthest_step),
+                steps_redone=tally.steps_redone + (new_steps <= 0),
+                samples=tally.samples + int(row.get("samples") or 0),
+                phase_s={
+                    phase: tally.phase_s.get(phase, 0) + (row.get(f"seconds/{phase}") or 0)
+                    for phase in PHASES
+                },
+                last_stall_s=stall_s or tally.last_stall_s,
+            )
+            if new_steps > 0:
+                return self.progressed(new_steps, stall_s)
+            if self.culprit in (None, "startup") or (step <= self.undone_step and self._has_resumed):
+                self.blame("rollback")
+            self._has_resumed = True
+            self._count_steps(1)
+            self._book(math.inf, self.culprit)
+
+    def progressed(self, steps: int, stall_s: float = 0) -> None:
+        """By this many steps that were never done before."""
+        with self._lock:
+            self._count_steps(steps)
+            if self.culprit:
+                self._book(self._open_s - steps * self.tally.step_s, self.culprit)
+                self.culprit = None if self._has_resumed else self.culprit
+            else:
+                self._book(stall_s, "checkpoint")
+                self.tally = replace(self.tally, step_s=self._open_s / steps)
+            self._book(math.inf, None)
+
+    def validated(self, step: int) -> None:
+        with self._lock:
+            if step >= self.tally.furthest_step:
+                self._book(math.inf, None)
+
+    def recovered(self, seconds: float) -> None:
+        with self._lock:
+            tally, bounds = self.tally, (*RECOVERY_BOUNDS_S, math.inf)
+            counts = (
+                count + (seconds <= bound) for count, bound in zip(tally.recoveries, bounds, strict=False)
+            )
+            self.tally = replace(tally, recoveries=tuple(counts), recovery_s=tally.recovery_s + seconds)
+
+    def uploaded(self, size: int, seconds: float) -> None:
+        with self._lock:
+            tally = self.tally
+            self.tally = replace(
+                tally,
+                uploads=tally.uploads + 1,
+                upload_bytes=tally.upload_bytes + size,
+                upload_s=tally.upload_s + seconds,
+            )
+
+    def storage_failed(self) -> None:
+        with self._lock:
+            self.tally = replace(self.tally, storage_failures=self.tally.storage_failures + 1)
+
+    def close(self) -> None:
+        with self._lock:
+            self.culprit = self.culprit or "shutdown"
+            self._book(math.inf, self.culprit)
+
+    @property
+    def _open_s(self) -> float:
+        return self._clock() - self._booked_to
+
+    def _count_steps(self, steps: int) -> None:
+        self.tally = replace(self.tally, steps=self.tally.steps + steps, stepped_at=time.time())
+
+    def _book(self, at_most_s: float, culprit: str | None) -> None:
+        tally, seconds = self.tally, min(at_most_s, self._open_s)
+        if seconds <= 0:
+            return
+        self._booked_to += seconds
+        tally = replace(tally, time=time.time() - self._open_s)
+        if culprit:
+            lost_s = {**tally.lost_s, culprit: tally.lost_s.get(culprit, 0) + seconds}
+            self.tally = replace(tally, lost_s=lost_s)
+        else:
+            self.tally = replace(tally, useful_s=tally.useful_s + seconds)

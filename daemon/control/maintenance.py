@@ -1,0 +1,93 @@
+"""The reads and writes that go on beside training for as long as a run is open."""
+
+import collections
+import concurrent.futures
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+from ...ops.background import in_background
+from ...storage.backends.store import StorageError
+from ...storage.run.heartbeat import (
+    EXPIRY_S,
+    HEARTBEAT_EVERY_S,
+    Progress,
+    delete_earlier_heartbeats,
+    write_heartbeat,
+)
+from ...storage.run.requests import Inbox, Request
+from ...storage.run.run import Run
+from .committer import Scribe
+
+_CATCH_UP_EVERY_S = 0.25
+_COLLECT_EVERY_S = 1
+
+
+class Upkeep:
+    def __init__(
+        self,
+        run: Run,
+        scribe: Scribe,
+        progress: Progress,
+        beat_s: float = HEARTBEAT_EVERY_S,
+        timeout_s: float = EXPIRY_S,
+    ) -> None:
+        self.progress = progress
+        self.beats_until = math.inf
+        self._beat_s, self._timeout_s = beat_s, timeout_s
+        self._requests: collections.deque[Request] = collections.deque()
+        self._run, self._scribe = run, scribe
+        self._store, self._term = run.store, run.record.term
+        self._closing = threading.Event()
+        # Apart, so that a long prune does not look like a dead node.
+        self._workers = [in_background(self._keep_catching_up), in_background(self._keep_beating)]
+        in_background(self._keep_collecting)
+
+    def requests(self) -> Iterator[Request]:
+        """Those that have come since the last call."""
+        while self._requests:
+            yield self._requests.popleft()
+
+    def check(self) -> None:
+        """Raises if another process has taken the run over."""
+        for worker in self._workers:
+            if worker.done() and not self._closing.is_set():
+                worker.result()
+
+    def close(self, timeout_s: float) -> None:
+        """Each has one last try. A failure is logged, and does not change how the run ended."""
+        self._closing.set()
+        concurrent.futures.wait(self._workers, timeout_s)
+
+    def _keep_catching_up(self) -> None:
+        checked_at = time.monotonic()
+        while not self._closing.wait(_CATCH_UP_EVERY_S):
+            self._scribe.catch_up()
+            # A coordinator with nothing to commit would otherwise never learn that it has been replaced.
+            if time.monotonic() - checked_at > self._beat_s:
+                checked_at = time.monotonic()
+                with contextlib.suppress(StorageError):
+                    self._run.check()
+        self._scribe.catch_up(is_last=True)
+
+    def _keep_collecting(self) -> None:
+        inbox = Inbox(self._store, self._term)
+        while not self._closing.wait(_COLLECT_EVERY_S):
+            with contextlib.suppress(StorageError):
+                for request in inbox.collect():
+                    self._requests.append(request)
+
+    def _keep_beating(self) -> None:
+        self._beat()
+        with contextlib.suppress(StorageError):
+            delete_earlier_heartbeats(self._store, self._term)
+        while not self._closing.wait(self._beat_s):
+            if time.monotonic() < self.beats_until:
+                self._beat()
+        self._beat()
+
+    def _beat(self) -> None:
+        with contextlib.suppress(StorageError):
+            write_heartbeat(self._store, self._term, self.progress, self._timeout_s)

@@ -1,0 +1,293 @@
+"""Enters what happens to a run in its record, and announces it as events."""
+
+import json
+import threading
+import time
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ...ops.errors import ExitCode, GaveUp, UsageError
+from ...ops.ipc.messages import Hello, Position, Trouble
+from ...ops.schema.events import Cause, Emit, clean_text
+from ...ops.schema.stored import CheckpointRef, FrozenRef
+from ...storage.run.history import HistoryLog
+from ...storage.run.record import (
+    Answer,
+    Peer,
+    Retention,
+    RunRecord,
+    Status,
+    best_of,
+    committed,
+    rolled_back_by_hand,
+    with_answer,
+    with_fault,
+    with_incident,
+)
+from ...storage.run.run import Run, changed_run_error
+from .fault_policy import Limits, decide
+from .goodput import Accountant
+
+DEFAULT_MAX_RESTARTS = 5
+ROLLED_BACK_BY_HAND = "asked for by outlast rollback"
+STOPPED_BY_HAND = "asked for by outlast stop"
+_CAUSES: dict[str, Cause] = {
+    "hang": "hang",
+    "oom": "oom",
+    "nan": "nan",
+    "poisoned": "nan",
+    "spike": "spike",
+    "node_lost": "node_lost",
+}
+_ENDINGS: dict[ExitCode, tuple[Status, str]] = {
+    ExitCode.OK: ("finished", "finished"),
+    ExitCode.PREEMPTED: ("preempted", "preempted"),
+    ExitCode.INTERRUPTED: ("interrupted", "interrupted"),
+    ExitCode.USAGE: ("failed", "refused"),
+    ExitCode.GAVE_UP: ("failed", "gave_up"),
+}
+
+
+def ending(exit_code: ExitCode, reason: str) -> tuple[Status, str]:
+    """The run's status and its last event. A reason beside exit code 0 says why it has not finished."""
+    return ("stopped", "stopped") if exit_code == ExitCode.OK and reason else _ENDINGS[exit_code]
+
+
+def _culprit_after(earlier: RunRecord) -> str:
+    if earlier.term and earlier.status == "running":
+        return "node_lost" if earlier.coordinator else "preempted"
+    return "preempted" if earlier.status == "preempted" else "startup"
+
+
+def differences(was: dict[str, str], now: dict[str, str], form: str = "was {}, now {}") -> list[str]:
+    return [
+        f"{name}: {form.format(was.get(name, 'absent'), now.get(name, 'absent'))}"
+        for name in was | now
+        if was.get(name) != now.get(name)
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    script: str
+    retention: Retention
+    max_restarts: int = DEFAULT_MAX_RESTARTS
+    accept_changes: bool = False
+    # The command's flags as they were resolved, for people to read.
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+class Ledger:
+    """The only editor of an open run's record. No method touches storage, and any thread may call them."""
+
+    def __init__(self, run: Run, rules: Rules, emit: Emit) -> None:
+        self.run = run
+        self.emit = emit
+        self.hello: Hello | None = None
+        # A batch that has been skipped, and is still to be saved.
+        self.incident: Trouble | None = None
+        # Text that is still to be stored, by key.
+        self.reports: dict[str, str] = {}
+        self.history = HistoryLog(run.store, run.record.term)
+        self.accountant = Accountant(run.earlier_progress.tally, _culprit_after(run.earlier))
+        self.accountant.undone_step = run.record.undone_step
+        self.faulted_at: float | None = None
+        self.rules = rules
+        self._damaged: set[str] = set()
+        self._reports_made = 0
+        self._lock = threading.Lock()
+
+    @property
+    def whole_checkpoints(self) -> list[CheckpointRef]:
+        return [ref for ref in self.run.record.checkpoints if ref.folder not in self._damaged]
+
+    @property
+    def saved_step(self) -> int | None:
+        whole = self.whole_checkpoints
+        return whole[-1].step if whole else None
+
+    @property
+    def frozen_digest(self) -> str:
+        whole = self.whole_checkpoints
+        return whole[-1].frozen.digest if whole and whole[-1].frozen else ""
+
+    def frozen_with(self, digest: str) -> FrozenRef | None:
+        refs = (*self.run.record.checkpoints, *self.run.record.abandoned)
+        return next(
+            (ref.frozen for ref in reversed(refs) if ref.frozen and ref.frozen.digest == digest), None
+        )
+
+    def has_saved(self, position: Position) -> bool:
+        whole = self.whole_checkpoints
+        return bool(whole) and whole[-1].step == position.step and whole[-1].validated >= position.validated
+
+    def is_among_best(self, position: Position) -> bool:
+        new = CheckpointRef(
+            folder="", step=position.step, cursor=0, time=0, size=0, manifest_hash="", scores=position.scores
+        )
+        return bool(self.hello) and new in best_of(
+            [*self._comparable(), new], self.hello and self.hello.ranking
+        )
+
+    @property
+    def end_step(self) -> int | None:
+        return self.run.record.ended.get(self.hello.target) if self.hello else None
+
+    @property
+    def has_unjournalled_decision(self) -> bool:
+        """Ranks must not act on these before storage has them. Counts of faults may lag."""
+        now, confirmed = self.run.record, self.run.confirmed
+        return any(getattr(now, f) != getattr(confirmed, f) for f in ("timeline", "skips", "splits", "ended"))
+
+    def objection_to(self, hello: Hello) -> UsageError | None:
+        changes = self._changes_in(hello)
+        return (
+            changed_run_error(self.run.store, changes) if changes and not self.rules.accept_changes else None
+        )
+
+    def greet(self, hello: Hello) -> None:
+        if error := self.objection_to(hello):
+            raise error
+        if not self.hello and (changes := self._changes_in(hello)):
+            self.emit("changes_accepted", self.saved_step or 0, changes="; ".join(changes))
+        if hello != self.hello:
+            settings = {"run": self.rules.settings, "script": hello.identity | hello.settings}
+            self.reports["settings.json"] = json.dumps(settings, indent=2)
+        self.hello = hello
+        with self._lock:  # Under plain `python`, an earlier loop has closed the run.
+            self.run.record = replace(self.run.record, status="running", reason="")
+
+    def fault(self, trouble: Trouble, spend: bool = True, last_seen: float | None = None) -> None:
+        """Raises GaveUp at the top of a ladder. Ranks that fail together spend the budget only once."""
+        cause = _CAUSES.get(trouble.kind, "crash")
+        step = trouble.step
+        texts = {name: clean_text(getattr(trouble, name)) for name in ("message", "traceback", "stack")}
+        trouble = replace(trouble, **texts)
+        self.faulted_at = self.faulted_at or time.monotonic()
+        self.accountant.blame(cause)
+        self.emit(
+            "fault",
+            step,
+            cause=cause,
+            node=trouble.node,
+            rank=trouble.rank,
+            message=trouble.message,
+            last_seen=last_seen and round(last_seen, 3),
+            report=self._file_report(cause, trouble),
+            traceback=trouble.traceback,
+            stack=trouble.stack,
+        )
+        limits = Limits(self.rules.max_restarts, self.hello.micro_size if self.hello else None)
+        with self._lock:
+            self.run.record = with_fault(self.run.record, cause)
+            if not spend:
+                return
+            decision = decide(self.run.record, trouble, limits, self.whole_checkpoints)
+            self.run.record = decision.record
+        if decision.rollback:
+            self.incident = None
+            self.emit("rollback", decision.rollback.step, from_step=step, timeline=decision.record.timeline)
+        if decision.skip:
+            self.emit("skip", step, start=decision.skip.start, end=decision.skip.end)
+        if decision.split:
+            self.emit("split", decision.split.step, micro_size=decision.split.micro_size)
+        if decision.save_incident:
+            self.incident = trouble
+
+    def preempted(self, step: int, message: str, node: str | None = None) -> None:
+        """Spends no budget."""
+        with self._lock:
+            self.run.record = with_fault(self.run.record, "preempted")
+        self.emit("fault", step, cause="preempted", node=node, message=message)
+
+    def roll_back(self, request_id: str, step: int, from_step: int) -> None:
+        """One entry holds the deed and its answer, so that no later term does it again."""
+        with self._lock:
+            record = rolled_back_by_hand(self.run.record, step, from_step)
+            self.run.record, self.incident = with_answer(record, request_id, Answer(step)), None
+        self.accountant.undone_step = record.undone_step
+        self.accountant.blame("rollback")
+        self.emit("rollback", step, from_step=from_step, timeline=record.timeline, reason=ROLLED_BACK_BY_HAND)
+
+    def answer(self, request_id: str, step: int, refusal: str = "") -> None:
+        with self._lock:
+            self.run.record = with_answer(self.run.record, request_id, Answer(step, refusal))
+
+    def seat(self, nodes: tuple[Peer, ...]) -> None:
+        with self._lock:
+            self.run.record = replace(self.run.record, nodes=nodes)
+
+    def resign(self, successor: str, keeps_ranks: bool) -> None:
+        """Leaves the run going on, for another node to coordinate."""
+        with self._lock:
+            self.run.record = replace(
+                self.run.record, coordinator=None, successor=successor, keeps_ranks=keeps_ranks
+            )
+
+    def pass_over(self, ref: CheckpointRef, reason: str) -> None:
+        # It stays in the record until the next commit, so that mended files can still be used.
+        self._damaged.add(ref.folder)
+        self.emit("checkpoint_damaged", ref.step, message=f"passing over a damaged checkpoint: {reason}")
+
+    def commit(self, ref: CheckpointRef, position: Position, incident: bool) -> bool:
+        """False for a snapshot from a timeline that has been abandoned since."""
+        assert self.hello
+        with self._lock:
+            record = self.run.record
+            if position.timeline != record.timeline:
+                return False
+            if incident:
+                self.run.record, self.incident = with_incident(record, ref), None
+                return True
+            record = replace(
+                record,
+                checkpoints=tuple(self._comparable()),
+                ranking=self.hello.ranking or record.ranking,
+                identity=self.hello.identity,
+                script=self.rules.script,
+            )
+            self.run.record = committed(record, ref, self.rules.retention, self.hello.save_every)
+        return True
+
+    def end_loop(self, step: int) -> None:
+        assert self.hello
+        with self._lock:
+            record = self.run.record
+            if step == 0 and record.skips:
+                raise GaveUp("no step could be done: every batch was non-finite (NaN or infinity).")
+            self.run.record = replace(record, ended={**record.ended, self.hello.target: step})
+
+    def close(self, exit_code: ExitCode, step: int, reason: str = "", has_run: bool = True) -> None:
+        status, kind = ending(exit_code, reason)
+        self.accountant.close()
+        self.emit(kind, step, reason=reason)
+        earlier = self.run.earlier
+        changed_nothing = not has_run or (kind in ("refused", "stopped") and not self.run.has_committed)
+        changed_nothing &= reason != STOPPED_BY_HAND and self.run.record.timeline == earlier.timeline
+        code = int(exit_code)
+        # A mistyped command, or a node that came late and left again, leaves the run as it was.
+        if changed_nothing and earlier.status != "running":
+            status, reason, code = earlier.status, earlier.reason, earlier.exit_code
+        with self._lock:
+            self.run.record = replace(
+                self.run.record, status=status, reason=clean_text(reason), exit_code=code, nodes=()
+            )
+
+    def _comparable(self) -> list[CheckpointRef]:
+        """The whole checkpoints, without scores of another figure than the one that is ranked now."""
+        was, now = self.run.record.ranking, self.hello and self.hello.ranking
+        if was and now and was.metric != now.metric:
+            return [replace(ref, scores=(None, None)) for ref in self.whole_checkpoints]
+        return self.whole_checkpoints
+
+    def _changes_in(self, hello: Hello) -> list[str]:
+        return differences(self.run.record.identity or hello.identity, hello.identity)
+
+    def _file_report(self, cause: Cause, trouble: Trouble) -> str | None:
+        if not trouble.report:
+            return None
+        self._reports_made += 1
+        key = f"incidents/{trouble.step:010}-{self.run.record.term}t{self._reports_made}-{cause}.txt"
+        self.reports[key] = f"{trouble.message}\n\n{trouble.report}"
+        return self.run.store.url_of(key)

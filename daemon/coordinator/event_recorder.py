@@ -1,0 +1,29 @@
+"""Brings the job's events to storage, to this node's log, and to the other nodes'."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+from ...ops.schema.events import Event, new_event
+from ...storage.run.eventlog import EventLog
+from ..health.reporter import Reporter
+from ..net.protocol import Note
+from .membership import Roster
+
+
+class Herald:
+    def __init__(self, log: EventLog, reporter: Reporter, wake: Callable[[], None]) -> None:
+        self._log, self._reporter, self._wake = log, reporter, wake
+        self._untold: collections.deque[Event] = collections.deque()
+
+    def emit(self, kind: str, step: int, **details: Any) -> None:
+        """For any thread."""
+        event = new_event(kind, step, **details)
+        self._log.add(event)
+        self._reporter.log(event)
+        self._untold.append(event)
+        self._wake()
+
+    def tell(self, roster: Roster) -> None:
+        while self._untold:
+            roster.tell([each for each in roster.members if not each.is_own], Note(self._untold.popleft()))

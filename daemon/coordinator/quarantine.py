@@ -1,0 +1,37 @@
+"""Keeps count of failures, to tell a bad node from a bad script, and a loop of faults from progress."""
+
+import collections
+
+STRIKES_TO_SHUT_OUT = 3
+_WITHIN_STEPS = 50
+_STEPS_THAT_SHOW_PROGRESS = 20
+
+
+class Strikes:
+    def __init__(self, saved_step: int | None) -> None:
+        # Faults just before the last one, since which the run has got no further.
+        self.repeats = 0
+        self._recent: collections.deque[tuple[str, int]] = collections.deque(maxlen=100)
+        self._step, self._saved_step = -1, saved_step
+
+    def add(self, node_id: str, step: int, saved_step: int | None) -> None:
+        got_further = step > self._step or saved_step != self._saved_step
+        # An unchanged script's steps count from its last start, so a lower one is no step back.
+        got_further |= saved_step is None and step > _STEPS_THAT_SHOW_PROGRESS
+        self.repeats = 0 if got_further else self.repeats + 1
+        self._step, self._saved_step = step, saved_step
+        self._recent.append((node_id, step))
+
+    def add_witness(self, node_id: str) -> None:
+        """A further rank has failed together with the last. On the same node, that is one strike."""
+        if self._recent and self._recent[-1][0] != node_id:
+            self._recent.append((node_id, self._step))
+
+    def fails_alone(self, node_id: str) -> bool:
+        near = [node for node, step in self._recent if abs(step - self._step) <= _WITHIN_STEPS]
+        return len(near) >= STRIKES_TO_SHUT_OUT and set(near) == {node_id}
+
+
+def back_off_s(repeats: int) -> float:
+    """`repeats` counts the faults just before this one, since which the run has got no further."""
+    return min(0.25 * 2 ** min(repeats - 1, 10), 30) if repeats else 0

@@ -1,0 +1,72 @@
+"""When an elected coordinator must leave a node out for lack of storage, or make way for another."""
+
+from concurrent.futures import Future
+
+from ...ops.background import in_background
+from ...storage.backends.store import Store
+from ...storage.run.outsiders import Outsider, Outsiders
+from ...storage.run.record import Peer
+from ..control.committer import Scribe
+from ..net.protocol import TryStorage
+from ..settings import Settings
+from .members import Member
+from .membership import Roster
+from .snapshots import Snapshots
+
+_HEARTBEATS_WITHOUT_STORAGE = 2
+# The first may be of requests that were made during an outage for all.
+_OWN_FAILURES_TO_BE_SURE = 3
+
+
+class Tenure:
+    def __init__(
+        self, settings: Settings, store: Store, roster: Roster, snapshots: Snapshots, scribe: Scribe
+    ) -> None:
+        self._settings, self._roster, self._snapshots, self._scribe = settings, roster, snapshots, scribe
+        self._outsiders = Outsiders(store)
+        self._surveying: Future[list[Outsider]] | None = None
+        self._next_survey = self._next_trial = 0.0
+        # When another node was found able to write while this one could not, and our failures until then.
+        self._proof: tuple[float, int] | None = None
+        in_background(self._outsiders.clear)
+
+    def storage_works_elsewhere(self, now: float) -> None:
+        self._proof = self._proof or (now, self._scribe.own_failures)
+
+    def without_storage(self, now: float) -> list[Member]:
+        """Nodes that cannot write while another can, if the rest can train without them."""
+        patience_s = _HEARTBEATS_WITHOUT_STORAGE * self._settings.timeouts.heartbeat_s
+        failing, own = self._snapshots.cannot_write(patience_s, now), self._roster.own
+        if own and self._own_writes_fail(patience_s, now):
+            failing.append(own)
+        rest = [member for member in self._roster.usable if member not in failing]
+        return failing if failing and self._roster.choose_from(rest) else []
+
+    def better_coordinator(self, is_short_of_nodes: bool, now: float) -> Peer | None:
+        """One that enough nodes can reach, while too few reach this one."""
+        if not is_short_of_nodes:
+            self._surveying = None
+        elif self._surveying and self._surveying.done():
+            surveying, self._surveying = self._surveying, None
+            living = [] if surveying.exception() else surveying.result()
+            return next((each.peer for each in living if each.company >= self._settings.pool.min_nodes), None)
+        elif not self._surveying and now >= self._next_survey:
+            self._next_survey = now + self._settings.timeouts.beat_s
+            self._surveying = in_background(self._outsiders.living)
+        return None
+
+    def _own_writes_fail(self, patience_s: float, now: float) -> bool:
+        if not self._scribe.own_failures:
+            self._proof = None
+        elif self._proof:
+            proven_at, failures = self._proof
+            return (
+                now - proven_at >= patience_s
+                and self._scribe.own_failures >= failures + _OWN_FAILURES_TO_BE_SURE
+            )
+        elif now >= self._next_trial:
+            self._next_trial = now + self._settings.timeouts.heartbeat_s
+            self._roster.tell(
+                [member for member in self._roster.usable if not member.is_own][:2], TryStorage()
+            )
+        return False

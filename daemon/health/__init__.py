@@ -1,0 +1,1 @@
+"""Detecting a node's faults, and reporting its health."""

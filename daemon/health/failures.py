@@ -1,0 +1,30 @@
+"""Names the cause when a rank's process fails."""
+
+from ...ops.ipc.messages import Trouble
+from ...ops.ipc.rank_progress import Phase
+from ..workers.rank import Rank
+
+_BEFORE_EXCHANGE = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
+# Memory that a forward pass took is often still held here, and the peers may have finished the step.
+_AFTER_COMPUTING = (Phase.EXCHANGING, Phase.AWAITING_PEERS, Phase.UPDATING, Phase.LOOP_BODY)
+
+
+def crash(rank: Rank, what: str, traceback: str = "") -> Trouble:
+    message = f"rank {rank.in_world} {what}"
+    return Trouble(
+        kind="crash", step=rank.beacon.step, rank=rank.in_world, message=message, traceback=traceback
+    )
+
+
+def out_of_memory(rank: Rank, message: str, report: str, traceback: str = "") -> Trouble:
+    phase, step = rank.beacon.phase, rank.beacon.step
+    split_from = step if phase in _BEFORE_EXCHANGE else step + 1 if phase in _AFTER_COMPUTING else None
+    return Trouble(
+        kind="oom",
+        step=step,
+        rank=rank.in_world,
+        message=message,
+        split_from=split_from,
+        report=report,
+        traceback=traceback,
+    )

@@ -1,0 +1,108 @@
+"""Watches the node's memory, so that the agent ends one rank before the kernel ends the whole container."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from ...ops.quantities import format_size
+from ..workers.rank import Rank
+from .cgroup import Cgroup
+
+DEFAULT_SHARE_OF_CONTAINER = 0.95
+_EVIDENCE_LASTS_S = 5
+_LIST_PROCESSES_EVERY_S = 1
+
+
+class MemoryWatch:
+    def __init__(self, limit_bytes: int | None, cgroup: Cgroup) -> None:
+        self._cgroup = cgroup
+        self._own_limit = limit_bytes
+        container = cgroup.limit_bytes
+        self.limit_bytes = limit_bytes or (int(container * DEFAULT_SHARE_OF_CONTAINER) if container else None)
+        self._oom_kills = cgroup.oom_kills()
+        self._last_oom_kill = -math.inf
+        self._processes: list[psutil.Process] = []
+        self._listed_at = -math.inf
+        self._listed_ranks: list[Rank] = []
+        self._next_exact_look = -math.inf
+
+    def kernel_just_killed(self, now: float) -> bool:
+        """SIGKILL alone is no evidence of an OOM. A rise in the kernel's count is, once."""
+        self._count_kills(now)
+        recent, self._last_oom_kill = now - self._last_oom_kill < _EVIDENCE_LASTS_S, -math.inf
+        return recent
+
+    def look(self, ranks: list[Rank], now: float) -> tuple[Rank, str] | None:
+        """The largest rank and the reason, if the node is over its limit."""
+        self._count_kills(now)
+        if not ranks or not self.limit_bytes or (used := self._used_bytes(ranks, now)) <= self.limit_bytes:
+            return None
+        largest = max(ranks, key=lambda rank: _proportional_bytes(_family(rank.pid)))
+        return largest, (
+            f"this node uses {format_size(used)} of memory, past its --memory-limit of "
+            f"{format_size(self.limit_bytes)}; rank {largest.in_world} is the largest"
+        )
+
+    def measure(self) -> int:
+        """What the limit is held against. Any thread may ask."""
+        is_container = self._cgroup.limit_bytes and not self._own_limit
+        return self._cgroup.used_bytes() if is_container else _proportional_bytes(_family(None))
+
+    def report(self, ranks: list[Rank]) -> str:
+        def size(value: int | None) -> str:
+            return format_size(value) if value else "none"
+
+        lines = [
+            f"--memory-limit: {size(self.limit_bytes)}",
+            f"container limit: {size(self._cgroup.limit_bytes)}",
+            f"container use: {size(self._cgroup.used_bytes())}",
+            f"available on this machine: {size(psutil.virtual_memory().available)}",
+            f"agent: {size(_proportional_bytes([psutil.Process()]))}",
+        ]
+        for rank in ranks:
+            own, *children = _family(rank.pid) or [None]
+            held = f"{size(_proportional_bytes([own]))}, its children {size(_proportional_bytes(children))}"
+            lines.append(f"rank {rank.in_world}, {rank.beacon.phase.activity}: {held if own else 'gone'}")
+        return "\n".join(lines) + "\n"
+
+    def _count_kills(self, now: float) -> None:
+        kills = self._cgroup.oom_kills()
+        if kills > self._oom_kills:
+            self._last_oom_kill = now
+        self._oom_kills = kills
+
+    def _used_bytes(self, ranks: list[Rank], now: float) -> int:
+        if not self._own_limit:
+            return self._cgroup.used_bytes()
+        if ranks != self._listed_ranks or now - self._listed_at > _LIST_PROCESSES_EVERY_S:
+            self._processes, self._listed_at, self._listed_ranks = _family(None), now, ranks
+        # Resident sizes are cheap to read, but count pages that forks share many times over.
+        resident = 0
+        for process in self._processes:
+            with contextlib.suppress(psutil.Error):
+                resident += process.memory_info().rss
+        if resident <= self._own_limit or now < self._next_exact_look:
+            return 0
+        started = time.monotonic()
+        used = _proportional_bytes(self._processes)
+        self._next_exact_look = now + 5 * (time.monotonic() - started)
+        return used
+
+
+def _family(pid: int | None) -> list[psutil.Process]:
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def _proportional_bytes(processes: Sequence[psutil.Process | None]) -> int:
+    total = 0
+    for process in filter(None, processes):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total

@@ -1,0 +1,67 @@
+"""Tells whether one of this node's ranks has failed, and why."""
+
+import time
+
+from ...ops.ipc.messages import Crashed, Trouble
+from ..net.protocol import Outlook, Pulse
+from ..settings import Timeouts
+from ..workers.node import Exit, Node
+from ..workers.rank import Rank
+from . import failures
+from .hangs import HangWatch
+from .memory import MemoryWatch
+
+# A signal to every process reaches the ranks and the agent at nearly the same time.
+_SIGNAL_SKEW_S = 0.5
+
+
+class Watch:
+    def __init__(self, timeouts: Timeouts, node: Node, memory: MemoryWatch) -> None:
+        self.hangs = HangWatch(timeouts, time.monotonic())
+        self._node, self._memory = node, memory
+        self._signalled_at: dict[Rank, float] = {}
+
+    def diagnose(self, rank: Rank, news: Exit | Crashed) -> Trouble:
+        crashed = news if isinstance(news, Crashed) else None
+        what = f"raised {crashed.message}" if crashed else str(news)
+        trouble = failures.crash(rank, what, crashed.traceback if crashed else "")
+        if crashed and crashed.out_of_memory:
+            message = trouble.message
+        elif ("SIGKILL" in what or "Killed" in what) and self._memory.kernel_just_killed(time.monotonic()):
+            message = f"{trouble.message} when the kernel ran out of memory"
+        else:
+            return trouble
+        return self._out_of_memory(rank, message, trouble.traceback)
+
+    def look(self, outlook: Outlook, now: float) -> tuple[Rank, Trouble] | None:
+        active = self._node.active
+        self._signalled_at = {
+            rank: self._signalled_at.get(rank, now) for rank in active if rank.beacon.signal
+        }
+        # A rank that is on its way out still holds its memory.
+        nobody_leaving = all(
+            rank.is_active or rank.exit_code is not None for rank in self._node.ranks.values()
+        )
+        if nobody_leaving and (over := self._memory.look(active, now)):
+            return over[0], self._out_of_memory(*over)
+        uses_trainer = outlook.uses_trainer or any(rank.hello for rank in active)
+        all_present = outlook.all_present and len(active) == len(self._node.ranks)
+        if hung := self.hangs.look(active, now, uses_trainer, all_present):
+            return hung
+        for rank, at in self._signalled_at.items():
+            if now - at > _SIGNAL_SKEW_S:
+                return rank, failures.crash(rank, str(Exit(-rank.beacon.signal)))
+        return None
+
+    def pulse(self, unreachable: frozenset[str], is_stopping: bool) -> Pulse:
+        ranks = self._node.ranks.values()
+        return Pulse(
+            step=max(0, min((rank.beacon.step for rank in ranks), default=0) - 1),
+            stuck=self.hangs.stuck,
+            frozen=tuple(rank.number for rank in self._node.active if is_stopping and rank.is_stopped()),
+            unreachable=unreachable,
+        )
+
+    def _out_of_memory(self, rank: Rank, message: str, traceback: str = "") -> Trouble:
+        report = self._memory.report(list(self._node.ranks.values()))
+        return failures.out_of_memory(rank, message, report, traceback)

@@ -1,0 +1,24 @@
+"""Tells a rank's own failure from one that another rank's failure caused."""
+
+import re
+
+from ...ops.ipc.messages import Trouble
+
+_PEER_ERROR = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|gloo/transport"
+    r"|DistNetworkError|DistBackendError|NCCL.*(abort|remote)"
+)
+_WAITING_FRAME = re.compile(r'File "[^"]*/torch/(distributed|autograd|nn/parallel)/')
+
+
+def blames_a_peer(trouble: Trouble) -> bool:
+    """A collective that failed or never ended was most likely broken by another rank's failure."""
+    if trouble.kind == "hang":
+        return is_waiting(trouble.stack)
+    return trouble.kind == "crash" and bool(_PEER_ERROR.search(trouble.message))
+
+
+def is_waiting(stack: str) -> bool:
+    """Whether the innermost frame is in one of torch's collectives."""
+    top_frame = "".join(stack.splitlines()[1:2])
+    return bool(_WAITING_FRAME.search(top_frame))

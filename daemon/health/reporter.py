@@ -1,0 +1,66 @@
+"""Tells the world how the run is doing, as this node sees it: logs, metrics and health."""
+
+import collections
+import math
+import socket
+import time
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+
+from ...ops.schema.events import Event, new_event
+from ...ops.telemetry.endpoints import serve
+from ...ops.telemetry.figures import NodeFigures
+from ...ops.telemetry.logs import Log
+from ...ops.telemetry.metrics import Metrics
+from ..net.protocol import Outlook
+from .memory import MemoryWatch
+
+_UNHEALTHY_AFTER_S = 60
+_MAX_UNSTORED = 1000
+
+
+class Reporter:
+    """Any thread may log an event."""
+
+    def __init__(self, node_name: str, log: Log, listener: socket.socket, memory: MemoryWatch) -> None:
+        self._node = node = NodeFigures(name=node_name, memory_limit_bytes=memory.limit_bytes)
+        self.metrics = Metrics(node, memory.measure)
+        self.outlook = Outlook()
+        # This node's own events, until there is a coordinator to store them.
+        self.unstored: collections.deque[Event] = collections.deque(maxlen=_MAX_UNSTORED)
+        self.kinds_logged: set[str] = set()
+        self._log, self._shown_at = log, math.inf
+        checks = {
+            "/healthz": lambda: time.monotonic() - self._shown_at < _UNHEALTHY_AFTER_S,
+            "/readyz": lambda: node.is_training,
+        }
+        registry = CollectorRegistry()
+        registry.register(self.metrics)
+        serve(listener, registry, checks)
+
+    def note(self, kind: str, **details: Any) -> None:
+        """An event of this node alone."""
+        event = new_event(kind, self.outlook.progress.step, node=self._node.name, **details)
+        self.unstored.append(event)
+        self.log(event)
+
+    def warn(self, message: str) -> None:
+        self.note("warning", message=message)
+
+    def log(self, event: Event) -> None:
+        node = self._node
+        self.kinds_logged.add(event["kind"])
+        if event.get("node") == node.name:
+            node.is_shut_out |= event["kind"] == "node_shut_out"
+            if event["kind"] == "fault":
+                node.faults[event["cause"]] = node.faults.get(event["cause"], 0) + 1
+        self._log.event(event)
+
+    def show(self, is_ready: bool) -> None:
+        progress = self.outlook.progress
+        self._node.is_training, self._shown_at = is_ready, time.monotonic()
+        if is_ready and progress.loss is not None and progress.total_steps:
+            self._log.progress(progress.step, progress.total_steps, progress.loss)
+        else:
+            self._log.terminal.hide_progress()

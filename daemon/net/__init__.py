@@ -1,0 +1,1 @@
+"""Connections between agents, and finding the coordinator."""

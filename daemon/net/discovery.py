@@ -1,0 +1,144 @@
+"""The two ways to find the coordinator: through the journal, or at a fixed address. Both block."""
+
+import contextlib
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from ...ops.errors import OutlastError, UsageError
+from ...ops.quantities import format_duration
+from ...ops.telemetry.endpoints import listen
+from ...storage.backends.probe import probe
+from ...storage.backends.store import StorageError, Store
+from ...storage.run.heartbeat import MISSED_BEATS_TO_EXPIRE
+from ...storage.run.outsiders import Outsiders
+from ...storage.run.record import Peer, RunRecord
+from ...storage.run.run import Run
+from ..control.election import Election, NoEntry
+from ..settings import Settings
+from . import addresses
+from .handshake import knock_at
+from .protocol import Knock
+from .reachability import failures_to_connect
+from .traits import digest
+
+_KNOCK_TIMEOUT_S = 1.0
+_FIRST_PAUSE_S = 0.02
+
+
+class Seeker(ABC):
+    def __init__(
+        self, settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
+    ) -> None:
+        self._settings, self._store, self._me, self._traits = settings, store, me, traits
+        self._warn = warn
+        # Set once this node holds the fixed address.
+        self.listener: socket.socket | None = None
+
+    @abstractmethod
+    def find(self, must_write_first: bool) -> Run | socket.socket:
+        """The run if this node is to coordinate, and else a connection to the node that does."""
+
+
+class JournalSeeker(Seeker):
+    def __init__(
+        self, settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(settings, store, me, traits, warn)
+        self._beat_s = settings.timeouts.beat_s
+        expiry_s = MISSED_BEATS_TO_EXPIRE * self._beat_s
+        self._election = Election(store, me, settings.rules, digest(traits), expiry_s, self._knock)
+        self._outsiders = Outsiders(store)
+        self._is_outside, self._next_beat, self._warning = False, 0.0, ""
+        probe(store)
+        self._election.survey()
+
+    def find(self, must_write_first: bool) -> Run | socket.socket:
+        pause_s, self._warning = _FIRST_PAUSE_S, ""
+        while True:
+            try:
+                if must_write_first:
+                    probe(self._store)
+                    must_write_first = False
+                if found := self._election.look():
+                    self._come_inside()
+                    return found
+                if coordinator := self._election.out_of_reach:
+                    self._wait_outside(coordinator)
+            except StorageError as error:
+                self._warn_once("storage", f"looking for the coordinator: {error}")
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, self._beat_s / 2)
+
+    def _knock(self, record: RunRecord) -> socket.socket | NoEntry:
+        peer = record.coordinator
+        assert peer
+        knock = Knock(self._me.name, peer.id, record.term, self._traits)
+        return knock_at((peer.host, peer.port), knock, _KNOCK_TIMEOUT_S)
+
+    def _wait_outside(self, coordinator: Peer) -> None:
+        address = addresses.format_address(coordinator.host, coordinator.port)
+        message = f"the coordinator {coordinator.name} is alive, but does not answer at {address}"
+        self._warn_once(coordinator.id, f"{message}; this node waits. Check the network and --local-addr")
+        if time.monotonic() >= self._next_beat:
+            self._is_outside, self._next_beat = True, time.monotonic() + self._beat_s
+            others = [each.peer for each in self._outsiders.living() if each.peer != self._me]
+            reached = len(others) - len(failures_to_connect(others, _KNOCK_TIMEOUT_S))
+            self._outsiders.enter(self._me, 1 + reached)
+
+    def _come_inside(self) -> None:
+        if self._is_outside:
+            self._is_outside = False
+            with contextlib.suppress(StorageError):
+                self._outsiders.leave(self._me)
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject != self._warning:
+            self._warning = subject
+            self._warn(message)
+
+
+class FixedSeeker(Seeker):
+    """As in torchrun: the coordinator is on the machine that the command line names."""
+
+    def find(self, must_write_first: bool) -> Run | socket.socket:
+        pool, rules = self._settings.pool, self._settings.rules
+        assert pool.endpoint
+        started, pause_s, has_warned = time.monotonic(), _FIRST_PAUSE_S, False
+        where = addresses.format_address(*pool.endpoint)
+        while (waited_s := time.monotonic() - started) < pool.join_timeout_s:
+            self.listener = self.listener or self._try_to_listen(*pool.endpoint)
+            if self.listener:
+                return Run.open(self._store, rules.script, rules.accept_changes, self._me)
+            answer = knock_at(pool.endpoint, Knock(self._me.name, "", 0, self._traits), _KNOCK_TIMEOUT_S)
+            if not isinstance(answer, NoEntry):
+                return answer
+            if waited_s > self._settings.timeouts.heartbeat_s and not has_warned:
+                has_warned = True
+                self._warn(f"no coordinator answers at {where} yet; this node keeps trying")
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, 1)
+        raise OutlastError(
+            f"no coordinator has answered at {where} for {format_duration(pool.join_timeout_s)}.\n"
+            "Start `outlast run` on that machine. With a --run-url that all nodes share, any can coordinate."
+        )
+
+    def _try_to_listen(self, host: str, port: int) -> socket.socket | None:
+        is_host, address = self._settings.pool.is_host, addresses.resolve(host)
+        is_here = host == socket.gethostname() or bool(address and addresses.is_local(address))
+        if not (is_here if is_host is None else is_host):
+            return None
+        # The name may lead other machines to any of this one's addresses, or through a NAT.
+        anywhere = "::" if ":" in (address or self._me.host) else "0.0.0.0"
+        try:
+            return listen(
+                address if address and addresses.names_loopback(host) else anywhere, port, "--master-port"
+            )
+        except UsageError:
+            if is_host:
+                raise UsageError(
+                    f"this node is to coordinate, but it cannot listen on port {port}.\n"
+                    "Is another node here given --node-rank 0 too? If not, give all nodes another port."
+                ) from None
+            return None  # Another agent on this machine was first.

@@ -1,0 +1,92 @@
+"""Messages over a socket, without ever blocking, so that a frozen peer cannot hold up the agent."""
+
+import contextlib
+import select
+import socket
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from ...ops.ipc.framing import MAX_MESSAGE_BYTES, Unframer, frame
+from ..settings import LONGEST_CREDITED_S
+
+HANG_UP_S = 1.0
+
+
+class Line:
+    def __init__(self, connection: socket.socket, incoming: Any, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            with contextlib.suppress(OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self.is_open = True
+        self.is_garbled = False
+        self.silent_s = 0.0
+        self._unframer = Unframer(incoming, max_bytes)
+        self._unsent = bytearray()
+        self._listened_at = time.monotonic()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    @property
+    def poll_mask(self) -> int:
+        return select.POLLIN | (select.POLLOUT if self._unsent else 0)
+
+    def send(self, message: msgspec.Struct) -> None:
+        if self.is_open:
+            self._unsent += frame(message)
+            self._flush()
+
+    def receive(self) -> list[Any]:
+        """What came before the line closed is still returned."""
+        messages: list[Any] = []
+        now = time.monotonic()
+        self.silent_s += min(now - self._listened_at, LONGEST_CREDITED_S)
+        self._listened_at = now
+        self._flush()
+        try:
+            while self.is_open and (data := self.socket.recv(1 << 18)):
+                self.silent_s = 0
+                for message in self._unframer.feed(data):
+                    messages.append(message)
+        except BlockingIOError:
+            return messages
+        except (ValueError, RecursionError):
+            self.is_garbled = True
+        except OSError:
+            pass
+        self.is_open = False
+        return messages
+
+    def close(self) -> None:
+        self.is_open = False
+        self.socket.close()
+
+    def _flush(self) -> None:
+        with contextlib.suppress(OSError):
+            while self._unsent:
+                del self._unsent[: self.socket.send(self._unsent)]
+
+    def finish_sending(self) -> None:
+        if not self._unsent:
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+
+
+def hang_up(lines: Iterable[Line], timeout_s: float) -> None:
+    """Waits for the other ends to close, because closing first can discard our last messages."""
+    lines, deadline = list(lines), time.monotonic() + timeout_s
+    while (waiting := [line for line in lines if line.is_open]) and time.monotonic() < deadline:
+        poller = select.poll()
+        for line in waiting:
+            line.finish_sending()
+            poller.register(line, line.poll_mask)
+        poller.poll(50)
+        for line in waiting:
+            line.receive()
+    for line in lines:
+        line.close()

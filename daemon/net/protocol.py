@@ -1,0 +1,235 @@
+"""Everything that an agent and the coordinator say to each other. Ranks go by their number on the node."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...ops.errors import ExitCode, GaveUp, OutlastError, UsageError
+from ...ops.ipc.messages import FromRank, ToRank, Trouble
+from ...ops.ipc.rank_progress import Phase
+from ...storage.checkpoint.manifest import FileEntry
+from ...storage.run.heartbeat import Progress
+from ...storage.run.record import Peer
+from ..settings import MAX_RANKS
+
+MAX_KNOCK_BYTES = 64 * 1024
+
+
+class Knock(Struct, frozen=True, tag=True):
+    """The first message on a connection. It and its answer stay the same in every version."""
+
+    name: str
+    # The node and term that the journal names. Empty and 0 for a coordinator at a fixed address.
+    coordinator: str
+    term: int
+    # What all nodes of a job must have in common.
+    traits: dict[str, str]
+
+
+class Answer(Struct, frozen=True, tag=True):
+    is_coordinator: bool
+    refusal: str = ""
+
+
+class Join(Struct, frozen=True, tag=True, kw_only=True):
+    """Followed by what the node's ranks last said, if they have lived through a change of coordinator."""
+
+    peer: Peer
+    ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+    node_rank: int | None
+    arguments_digest: str
+    is_shut_out: bool
+    store_port: int
+    restarts: int
+    step: int
+    has_ranks: bool
+    # Its ranks can meet any peers, and not only those that they were started with.
+    can_go_on: bool
+    has_left_loop: bool
+
+
+class Idle(Struct, frozen=True, tag=True):
+    """The node has no rank, and a new store."""
+
+    store_port: int
+
+
+class Said(Struct, frozen=True, tag=True):
+    number: int
+    message: FromRank
+
+
+class Failed(Struct, frozen=True, tag=True):
+    number: int
+    trouble: Trouble
+
+
+class Done(Struct, frozen=True, tag=True):
+    """A rank has exited with 0."""
+
+    number: int
+    step: int
+
+
+class Leaving(Struct, frozen=True, tag=True, kw_only=True):
+    exit_code: ExitCode
+    reason: str
+    # The step that its ranks are in, and how long it can wait for its peers.
+    step: int
+    patience_s: float
+    # Its ranks had all exited with 0 before the signal.
+    was_done: bool
+    # An earlier coordinator has counted the fault.
+    is_repeat: bool = False
+
+
+class Stored(Struct, frozen=True, tag=True):
+    folder: str
+    files: dict[str, FileEntry]
+
+
+class UploadFailed(Struct, frozen=True, tag=True):
+    folder: str
+    message: str
+    refused: bool
+
+
+class Pulse(Struct, frozen=True, tag=True, kw_only=True):
+    # Optimizer steps, for a script without a Trainer.
+    step: int = 0
+    # Each rank's phase, if none has moved for a whole step timeout.
+    stuck: dict[int, Phase] | None = None
+    frozen: tuple[int, ...] = ()
+    # The ids of the nodes that it cannot connect to.
+    unreachable: frozenset[str] = frozenset()
+
+
+class Note(Struct, frozen=True, tag=True):
+    """An event: from a node to be stored, or from the coordinator to be logged."""
+
+    event: dict[str, Any]
+
+
+class End(Struct, frozen=True, tag=True):
+    """Why a node is to exit. From a node, it is an error that no restart can mend."""
+
+    exit_code: ExitCode
+    reason: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: OutlastError) -> "End":
+        return cls(error.exit_code, str(error), error.traceback if isinstance(error, GaveUp) else "")
+
+    def as_error(self) -> OutlastError | None:
+        if self.exit_code == ExitCode.GAVE_UP:
+            return GaveUp(self.reason, self.traceback)
+        return UsageError(self.reason) if self.exit_code == ExitCode.USAGE else None
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    run_id: str
+
+
+class Peers(Struct, frozen=True, tag=True):
+    peers: tuple[Peer, ...]
+
+
+class Outlook(Struct, frozen=True, tag=True, kw_only=True):
+    """How the job is doing. It is also the coordinator's sign of life."""
+
+    progress: Progress = Progress()
+    uses_trainer: bool = False
+    # No rank has failed or finished.
+    all_present: bool = False
+    # The job is, and the node that gets this takes part.
+    is_training: bool = False
+
+
+class Start(Struct, frozen=True, tag=True, kw_only=True):
+    group_rank: int
+    nodes: int
+    first_rank: int
+    world_size: int
+    restarts: int
+    # None for ranks that start while the others train, and so have no peers to wait for.
+    store: tuple[str, int] | None
+
+
+class Replace(Struct, frozen=True, tag=True):
+    number: int
+    wait_s: float
+    restarts: int
+
+
+class Kill(Struct, frozen=True, tag=True):
+    number: int
+
+
+class Halt(Struct, frozen=True, tag=True):
+    """End all ranks, and say Idle."""
+
+    for_good: bool = False
+
+
+class WindDown(Struct, frozen=True, tag=True):
+    """The run is being stopped. Ranks that are in no loop get SIGTERM."""
+
+
+class Tell(Struct, frozen=True, tag=True):
+    number: int
+    message: ToRank
+
+
+class Blame(Struct, frozen=True, tag=True):
+    """Report this rank as hung, with its stack."""
+
+    number: int
+    what: str
+
+
+class Upload(Struct, frozen=True, tag=True):
+    """Write the last shares of these ranks to `folder`."""
+
+    folder: str
+    numbers: tuple[int, ...]
+    gives_up_if_refused: bool
+
+
+class CancelUpload(Struct, frozen=True, tag=True):
+    pass
+
+
+class TryStorage(Struct, frozen=True, tag=True):
+    """The coordinator cannot write, and would like to know whether it is alone in that."""
+
+
+class StorageWorks(Struct, frozen=True, tag=True):
+    pass
+
+
+class StandAside(Struct, frozen=True, tag=True):
+    """Only this node's uploads fail. It may come back when it can write again."""
+
+
+FromNode = (
+    Join | Idle | Said | Failed | Done | Leaving | Stored | UploadFailed | StorageWorks | Pulse | Note | End
+)
+ToNode = (
+    Welcome
+    | Peers
+    | Outlook
+    | Start
+    | Replace
+    | Kill
+    | Halt
+    | WindDown
+    | Tell
+    | Blame
+    | Upload
+    | CancelUpload
+    | TryStorage
+    | StandAside
+    | Note
+    | End
+)

@@ -1,0 +1,166 @@
+"""A process that imports torch once, and forks a rank from that state in milliseconds.
+
+It only imports: a child of a process that has run a threaded op or touched CUDA would hang. It also reaps
+whatever the ranks leave behind, and kills everything below it when the agent is gone.
+"""
+
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+
+import msgspec
+
+from ...ops.imports import importing_for_good
+from ...ops.ipc.agent_channel import TETHER_VARIABLE
+from ..settings import Command
+from .bootstrap import cold_command, import_root, run_script
+from .orphans import adopt_orphans, clear_children, die_with, kill_children
+
+MAX_PACKET_BYTES = 1024**2
+_SHIELDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+class Setup(msgspec.Struct):
+    command: Command
+    # Empty for a cold start.
+    preload: list[str]
+    count_steps: bool
+    scratch_dir: str
+
+
+class Launch(msgspec.Struct):
+    """Comes with descriptors: the tether's four, then the lifeline, stdout and stderr."""
+
+    local_rank: int
+    environment: dict[str, str]
+    # In place of the user's.
+    command: Command | None = None
+
+
+class Loaded(msgspec.Struct, tag=True):
+    error: str = ""
+    warning: str = ""
+
+
+class Forked(msgspec.Struct, tag=True):
+    pid: int
+
+
+class Exited(msgspec.Struct, tag=True):
+    pid: int
+    # Negative for a signal.
+    code: int
+
+
+def main() -> None:
+    for number in _SHIELDED:
+        signal.signal(number, signal.SIG_IGN)
+    adopt_orphans()
+    agent = socket.socket(fileno=int(sys.argv[1]))
+    setup = msgspec.msgpack.decode(agent.recv(MAX_PACKET_BYTES), type=Setup)
+    with importing_for_good():
+        loaded = _preload(setup)
+    try:
+        agent.send(msgspec.msgpack.encode(loaded))
+        forked = _serve(agent)
+    except ConnectionError:
+        forked = None
+    if forked is None:
+        clear_children(lambda _: True)
+        shutil.rmtree(setup.scratch_dir, ignore_errors=True)
+        os._exit(0)
+    agent.close()
+    # A rank leaves through the interpreter's ordinary exit, so the script's atexit handlers run.
+    _become_rank(setup, *forked, warm=bool(setup.preload) and not loaded.warning)
+
+
+def _preload(setup: Setup) -> Loaded:
+    # With this, a module that asks whether CUDA is available does not start the driver.
+    was = os.environ.get(_NVML_CHECK)
+    os.environ[_NVML_CHECK] = "1"
+    for name in setup.preload:
+        if not name.startswith(("torch", "outlast.")) and sys.path[0] != import_root(setup.command):
+            sys.path.insert(0, import_root(setup.command))
+        try:
+            importlib.import_module(name)
+        except BaseException as error:
+            return Loaded(error=f"cannot preload {name}: {type(error).__name__}: {error}")
+    if was is None:
+        del os.environ[_NVML_CHECK]
+    if setup.preload and sys.modules["torch"].cuda.is_initialized():
+        return Loaded(warning="a preloaded module has started CUDA, so ranks are started cold")
+    return Loaded()
+
+
+def _serve(agent: socket.socket) -> tuple[Launch, list[int]] | None:
+    """Returns a launch in each child, and None in the server once the agent is gone."""
+    ranks: set[int] = set()
+    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    while True:
+        readable, _, _ = select.select([agent, woken], [], [])
+        if woken in readable:
+            os.read(woken, 4096)
+            _reap(agent, ranks)
+        if agent in readable:
+            packet, fds, _, _ = socket.recv_fds(agent, MAX_PACKET_BYTES, 16)
+            if not packet:
+                return None
+            # Held back until the child has its default handlers, so that an early one is not lost.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
+            if (pid := os.fork()) == 0:
+                signal.set_wakeup_fd(-1)
+                os.close(woken)
+                os.close(waker)
+                return msgspec.msgpack.decode(packet, type=Launch), fds
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
+            ranks.add(pid)
+            for fd in fds:
+                os.close(fd)
+            agent.send(msgspec.msgpack.encode(Forked(pid)))
+
+
+def _reap(agent: socket.socket, ranks: set[int]) -> None:
+    try:
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = reaped
+            if pid in ranks:
+                ranks.remove(pid)
+                agent.send(msgspec.msgpack.encode(Exited(pid, os.waitstatus_to_exitcode(status))))
+    except ChildProcessError:
+        return
+    # A living rank adopts its own orphans, so any other child of ours was left by a dead one.
+    kill_children(lambda child: child.pid not in ranks)
+
+
+def _become_rank(setup: Setup, launch: Launch, fds: list[int], warm: bool) -> None:
+    *tether_fds, lifeline, stdout, stderr = fds
+    os.setsid()
+    adopt_orphans()
+    die_with(lifeline)
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    for number in (*_SHIELDED, signal.SIGCHLD):
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
+    os.environ.update(launch.environment, **{TETHER_VARIABLE: ",".join(map(str, tether_fds))})
+
+    command = launch.command or setup.command
+    arguments = (text.replace("${local_rank}", str(launch.local_rank)) for text in command.arguments)
+    command = Command(command.kind, command.target, tuple(arguments))
+    if not warm:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        argv = cold_command(command, setup.count_steps)
+        os.execvp(argv[0], argv)
+    # Forked ranks would all draw the same numbers. Python's own generator sees to this itself.
+    sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    run_script(command, count_steps=True)

@@ -1,0 +1,1 @@
+"""How an agent and its ranks talk: messages, and progress in shared memory."""

@@ -1,0 +1,41 @@
+"""A rank's end of its ties to the agent, which it inherits as file descriptors."""
+
+import functools
+import os
+import socket
+import threading
+
+from .framing import frame
+from .messages import FromRank
+from .rank_progress import Beacon
+
+TETHER_VARIABLE = "_OUTLAST_TETHER"
+RUN_ID_VARIABLE = "_OUTLAST_RUN_ID"
+RUN_URL_VARIABLE = "OUTLAST_RUN_URL"
+REPLAY_VARIABLE = "_OUTLAST_REPLAY"
+# Lets a replacement rank make torch's default group, although its peers are past that point.
+LAZY_GLOO_VARIABLE = "TORCH_GLOO_LAZY_INIT"
+
+
+class Tether:
+    def __init__(self, channel_fd: int, beacon_fd: int, slot_fd: int, stack_fd: int) -> None:
+        for fd in (channel_fd, beacon_fd, slot_fd, stack_fd):
+            os.set_inheritable(fd, False)
+        self.channel = socket.socket(fileno=channel_fd)
+        self.channel.setblocking(True)
+        self.beacon = Beacon(beacon_fd)
+        self.slot_fd = slot_fd
+        self.stack_fd = stack_fd
+        self._sending = threading.Lock()
+
+    def send(self, message: FromRank) -> None:
+        with self._sending:
+            self.channel.sendall(frame(message))
+
+
+@functools.cache
+def tether() -> Tether | None:
+    """None in a process that no agent started."""
+    # Taken out of the environment so that this process's children do not pose as the rank.
+    fds = os.environ.pop(TETHER_VARIABLE, None)
+    return Tether(*map(int, fds.split(","))) if fds else None

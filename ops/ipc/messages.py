@@ -1,0 +1,229 @@
+"""Everything that a rank and its agent say to each other.
+
+A rank that is not training is Ready. When all are, each gets a Plan, carries it out, and is Ready again.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ..schema.stored import CheckpointRef, Ranking, Row, Scores, Span, Split, TensorEntry
+
+
+class Position(Struct, frozen=True):
+    """The label on a rank's state."""
+
+    timeline: int
+    step: int
+    cursor: int
+    # The term and generation that computed it. Only states that agree in this too have the same bits.
+    made_in: tuple[int, int] = (0, 0)
+    # Validation changes the state too, through schedules and early stopping.
+    validated: bool = False
+    scores: Scores = (None, None)
+
+
+class Trouble(Struct, frozen=True, kw_only=True):
+    """Something that went wrong in the attempt at `step`."""
+
+    kind: Literal[
+        "crash", "hang", "oom", "nan", "poisoned", "spike", "diverged", "damaged", "peer", "node_lost"
+    ]
+    step: int
+    message: str
+    # The data of the attempt, and the starts of the micro-batches in it that were not finite.
+    batch: Span | None = None
+    suspects: tuple[int, ...] = ()
+    # For an OOM that smaller micro-batches could mend: the first step that may use them.
+    split_from: int | None = None
+    rank: int | None = None
+    node: str | None = None
+    traceback: str = ""
+    stack: str = ""
+    # Kept in a file of its own: every rank's stack for a hang, and memory figures for an OOM.
+    report: str = ""
+
+
+class Hello(Struct, frozen=True, tag=True, kw_only=True):
+    """A rank has entered a training loop."""
+
+    identity: dict[str, str]
+    # Such as "1000 steps": tells a loop that has ended from one that is to go further.
+    target: str
+    total_steps: int
+    # None if the loop cannot split its micro-batches.
+    micro_size: int | None
+    save_every: int
+    # The script's ranks cannot start one at a time, so a fault restarts them all.
+    lockstep: bool = False
+    # Its steps use torch's own collectives too, so no rank can leave one, and each may hold state of its own.
+    is_bound: bool = False
+    is_exact: bool = True
+    validates: bool = False
+    ranking: Ranking | None = None
+    # All that was set, for people to read. Unlike the identity, it may change when the run is resumed.
+    settings: dict[str, str] = {}
+
+
+class Ready(Struct, frozen=True, tag=True, kw_only=True):
+    # None when the rank has no state yet, or is dirty.
+    position: Position | None
+    # The last step that peers can finish without this rank.
+    served_step: int
+    # Names the process group and how far it has got. It is kept if all ranks agree.
+    group_mark: str | None = None
+    trouble: Trouble | None = None
+    finished: bool = False
+    # The decisions that the state was made under. A node that was away may have missed some.
+    skips: tuple[Span, ...] = ()
+    splits: tuple[Split, ...] = ()
+    # For a bound loop: the state is whole only if this many ranks hold it.
+    needs_ranks: int = 1
+
+
+class Effort(Struct, frozen=True, array_like=True):
+    """A rank's own work in a step: loading, forward and backward, but no waiting for peers."""
+
+    samples: int
+    seconds: float
+
+
+class StepDone(Struct, frozen=True, tag=True):
+    step: int
+    row: Row
+    # By rank.
+    efforts: tuple[Effort, ...]
+    # How long a snapshot has held this rank up since the step before.
+    stall_s: float
+
+
+class Recorded(Struct, frozen=True, tag=True):
+    """Rows that have gained figures, or that a new coordinator may lack."""
+
+    rows: list[Row]
+
+
+class Remark(Struct, frozen=True, tag=True):
+    """An event that only a rank knows of."""
+
+    kind: str
+    step: int
+    details: dict[str, Any]
+
+
+class Restored(Struct, frozen=True, tag=True):
+    """A checkpoint has been read and loaded."""
+
+    step: int
+    files_from_memory: int
+
+
+class SaveDelayed(Struct, frozen=True, tag=True):
+    step: int
+
+
+class Contents(Struct, frozen=True):
+    """A snapshot, or what one rank knows of it, less the tensors' bytes."""
+
+    # From rank 0 only.
+    tree: bytes
+    tensors: dict[str, TensorEntry]
+    # State that differs by rank.
+    rank_trees: tuple[bytes, ...] = ()
+    # Parameters that do not train are stored once. They are left out if an upload has this digest already.
+    frozen_digest: str = ""
+    frozen_tensors: dict[str, TensorEntry] = {}
+
+
+class Extent(Struct, frozen=True):
+    """Where a file lies in a rank's shared memory."""
+
+    offset: int
+    size: int
+
+
+class Share(Struct, frozen=True, tag=True, kw_only=True):
+    """A rank's part of a snapshot is in its shared memory."""
+
+    position: Position
+    incident: bool
+    files: dict[str, Extent]
+    checksums: dict[str, int]
+    contents: Contents
+
+
+class Crashed(Struct, frozen=True, tag=True, kw_only=True):
+    """The script raised."""
+
+    message: str
+    traceback: str
+    out_of_memory: bool
+    # Set when no restart can help.
+    exit_code: int | None
+
+
+class Plan(Struct, frozen=True, tag=True, kw_only=True):
+    """What a rank is to do in one generation. First it gets the state, then it does `action`."""
+
+    run_id: str
+    term: int
+    generation: int
+    # The host and port of the store through which the ranks find each other.
+    store: tuple[str, int] = ("", 0)
+    rank: int = 0
+    world_size: int
+    keep_group: bool = False
+    position: Position
+    # `source` reads `checkpoint`, if there is one, and sends its state to `receivers`.
+    source: int = 0
+    receivers: tuple[int, ...] = ()
+    checkpoint: CheckpointRef | None = None
+    # Files of that checkpoint that are still in this node's memory, by path.
+    in_memory: dict[str, tuple[str, Extent]] = {}
+    action: Literal["train", "validate", "sync", "save", "save_incident", "finish", "exit"]
+    exit_code: int = 0
+    # Where `break` or `stop()` ended this loop, in case a recovery has gone back before that.
+    end_step: int | None = None
+    storage_timeout_s: float = 0
+    incident: Trouble | None = None
+    skips: tuple[Span, ...] = ()
+    splits: tuple[Split, ...] = ()
+    # Steps up to this one have been seen before.
+    furthest_step: int = 0
+    # Look for non-finite values at every step, to find where they begin.
+    careful: bool = False
+    uploading: bool = False
+    frozen_digest: str = ""
+    # A snapshot is owed once any of these steps is done.
+    saves_due: tuple[int, ...] = ()
+    # Ranks have come or gone, so torch's default process group no longer reaches everyone.
+    stale_default_group: bool = False
+
+
+class Regroup(Struct, frozen=True, tag=True):
+    """Abandon any step beyond `after_step`, and be Ready."""
+
+    after_step: int = -1
+    # Set when the run is stopping, so that a paused rank leaves what it is doing.
+    exit_code: int = 0
+
+
+class RegroupSoon(Struct, frozen=True, tag=True):
+    """Agree with the others on a step to stop after, so that no work is lost, and be Ready."""
+
+
+class SaveNow(Struct, frozen=True, tag=True):
+    """Take a snapshot, unless one beyond `last_step` is already on its way."""
+
+    last_step: int
+
+
+class Uploaded(Struct, frozen=True, tag=True):
+    """The shared memory is free for the next snapshot."""
+
+    frozen_digest: str
+
+
+News = StepDone | Recorded | Remark | Restored | SaveDelayed
+FromRank = Hello | Ready | News | Share | Crashed
+ToRank = Plan | Regroup | RegroupSoon | SaveNow | Uploaded

@@ -1,0 +1,1 @@
+"""The types that a run stores, and the limits on them."""

@@ -1,0 +1,72 @@
+"""The types that both messages and stored runs hold. Their field names and order are part of the format."""
+
+from msgspec import Struct
+
+from .bounds import Count, Seconds
+
+FORMAT_VERSION = 1
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A range of the data cursor, with `end` left out."""
+
+    start: int
+    end: int
+
+
+class Split(Struct, frozen=True):
+    """From `step` on, a micro-batch has at most `micro_size` samples."""
+
+    step: int
+    micro_size: int
+
+
+def micro_size_at(step: int, configured: int, splits: tuple[Split, ...]) -> int:
+    return min([configured, *(split.micro_size for split in splits if split.step <= step)])
+
+
+# One step's figures, by name. None stands for one that is not finite.
+Row = dict[str, int | float | None]
+# The validation scores of the model and of its EMA.
+Scores = tuple[float | None, float | None]
+
+
+class Ranking(Struct, frozen=True):
+    """Which checkpoints are the best, and how many of them are kept."""
+
+    metric: str
+    maximize: bool
+    keep: int
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """A box cut from a tensor, stored in one file under the tensor's name."""
+
+    file: str
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class TensorEntry(Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+
+
+class FrozenRef(Struct, frozen=True):
+    folder: str
+    manifest_hash: str
+    digest: str
+
+
+class CheckpointRef(Struct, frozen=True, kw_only=True):
+    folder: str
+    step: Count
+    cursor: int
+    time: Seconds
+    size: Count
+    manifest_hash: str
+    permanent: bool = False
+    validated: bool = False
+    scores: Scores = (None, None)
+    frozen: FrozenRef | None = None

@@ -1,0 +1,1 @@
+"""Logs, the progress bar, Prometheus metrics and health routes."""

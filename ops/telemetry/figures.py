@@ -1,0 +1,45 @@
+"""What an agent knows at one moment, of its own node and, if it coordinates, of the job."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..schema.stored import CheckpointRef, Row
+from ..schema.tally import Tally
+
+State = Literal["starting", "training", "recovering", "waiting", "ending"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobFigures:
+    run_id: str
+    url: str
+    script: str
+    state: State
+    step: int
+    target_step: int | None
+    # The last step's row of the history, and the figures of the last validation.
+    row: Row
+    validation: Row
+    world_size: int
+    nodes: int
+    spare_nodes: int
+    min_nodes: int
+    term: int
+    generation: int
+    faults: dict[str, int]
+    skipped_samples: int
+    micro_size: int | None
+    checkpoint: CheckpointRef | None
+    # By node and rank.
+    slowdowns: dict[tuple[str, int], float]
+    tally: Tally
+
+
+@dataclass(kw_only=True)
+class NodeFigures:
+    name: str
+    is_training: bool = False
+    is_shut_out: bool = False
+    memory_limit_bytes: int | None = None
+    # Those that were laid at this node's door.
+    faults: dict[str, int] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""The `Store` interface, and its implementations for folders and S3."""

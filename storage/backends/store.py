@@ -1,0 +1,45 @@
+"""The few calls that a run needs of its storage. Keys are paths inside the run."""
+
+from abc import ABC, abstractmethod
+
+from ...ops.background import for_each
+from ...ops.errors import UsageError
+
+MAX_READ_BYTES = 64 * 1024**2
+
+
+class StorageError(UsageError):
+    def __init__(self, message: str, *, refused: bool) -> None:
+        super().__init__(message)
+        # The store answered and said no, as opposed to not answering.
+        self.refused = refused
+
+
+class Store(ABC):
+    url: str
+
+    def url_of(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
+    @abstractmethod
+    def read(self, key: str, max_bytes: int = MAX_READ_BYTES) -> bytes | None:
+        """None if there is no such key. What is longer than `max_bytes` is cut off one byte past that."""
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None:
+        """Readers see all of the data or none of it."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Writes only if the key is absent. Of several racing writers, one gets True."""
+
+    @abstractmethod
+    def keys(self, folder: str) -> list[str]:
+        """Every key below the folder, sorted."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """A key that is already gone is no error."""
+
+    def delete_folder(self, folder: str) -> None:
+        for_each(self.delete, self.keys(folder))

@@ -1,0 +1,1 @@
+"""The checkpoint format: tensors in safetensors files, and a manifest."""

@@ -1,0 +1,165 @@
+"""A checkpoint's folder: safetensors files, and a manifest that says what is where."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+import xxhash
+from msgspec.structs import replace
+
+from ...ops.background import for_each
+from ...ops.errors import OutlastError
+from ...ops.ipc.messages import Contents, Position
+from ...ops.schema.stored import FORMAT_VERSION, CheckpointRef, FrozenRef, TensorEntry
+from ..backends.store import Store
+
+MANIFEST = "manifest.json"
+# Files that start with this lie in a folder of their own, which later checkpoints share.
+FROZEN_PREFIX = "frozen-"
+MAX_MANIFEST_BYTES = MAX_FILE_BYTES = 256 * 1024**2
+_FILE_NAME = re.compile(r"[\w-]{1,64}\.safetensors", re.ASCII)
+
+
+class Damaged(OutlastError):
+    """A checkpoint's file is missing, or is not what was written."""
+
+
+class FileEntry(msgspec.Struct, frozen=True):
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_BYTES)]
+    hash: str
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+    timeline: int
+    step: int
+    cursor: int
+    files: dict[str, FileEntry]
+    tensors: dict[str, TensorEntry]
+    # The state, with names in place of its tensors.
+    tree: msgspec.Raw
+    rank_trees: tuple[msgspec.Raw, ...] = ()
+
+
+def describe(data: bytes) -> FileEntry:
+    return FileEntry(len(data), xxhash.xxh3_128_hexdigest(data))
+
+
+class Upload:
+    """Writes one node's files of a snapshot. After a failure, `attempt` goes on from where it stopped."""
+
+    def __init__(self, store: Store, folder: str, sources: dict[str, Callable[[], bytes]]) -> None:
+        self._store, self._folder, self._sources = store, folder, sources
+        self._written: dict[str, FileEntry] = {}
+
+    def attempt(self) -> dict[str, FileEntry]:
+        for_each(self._write, sorted(self._sources.keys() - self._written.keys()))
+        return self._written
+
+    def _write(self, name: str) -> None:
+        data = self._sources[name]()
+        folder = frozen_twin(self._folder) if name.startswith(FROZEN_PREFIX) else self._folder
+        self._store.write(f"{folder}/{name}", data)
+        self._written[name] = describe(data)
+
+
+def frozen_twin(folder: str) -> str:
+    return f"frozen/{folder.partition('/')[2]}"
+
+
+def write_manifest(
+    store: Store,
+    folder: str,
+    position: Position,
+    contents: Contents,
+    files: dict[str, FileEntry],
+    frozen: FrozenRef | None = None,
+) -> CheckpointRef:
+    """`frozen` is the earlier upload of the frozen parameters, for contents that leave them out."""
+
+    def write(to: str, names: list[str], **parts: Any) -> bytes:
+        step, cursor, timeline = position.step, position.cursor, position.timeline
+        listed = {name: files[name] for name in sorted(names)}
+        manifest = Manifest(
+            format=FORMAT_VERSION, timeline=timeline, step=step, cursor=cursor, files=listed, **parts
+        )
+        store.write(f"{to}/{MANIFEST}", data := msgspec.json.encode(manifest))
+        return data
+
+    frozen_files = [name for name in files if name.startswith(FROZEN_PREFIX)]
+    if contents.frozen_tensors:
+        data = write(
+            frozen_twin(folder), frozen_files, tensors=contents.frozen_tensors, tree=msgspec.Raw(b"null")
+        )
+        frozen = FrozenRef(frozen_twin(folder), describe(data).hash, contents.frozen_digest)
+    data = write(
+        folder,
+        list(files.keys() - frozen_files),
+        tensors=contents.tensors,
+        tree=msgspec.Raw(contents.tree),
+        rank_trees=tuple(map(msgspec.Raw, contents.rank_trees)),
+    )
+    return CheckpointRef(
+        folder=folder,
+        step=position.step,
+        cursor=position.cursor,
+        time=round(time.time(), 3),
+        size=len(data) + sum(entry.size for entry in files.values()),
+        manifest_hash=describe(data).hash,
+        validated=position.validated,
+        scores=position.scores,
+        frozen=frozen,
+    )
+
+
+def read_manifest(store: Store, ref: CheckpointRef) -> Manifest:
+    """With the files and tensors of its frozen parameters too."""
+    own = _read_manifest(store, ref.folder, ref.manifest_hash)
+    if not ref.frozen:
+        return own
+    frozen = _read_manifest(store, ref.frozen.folder, ref.frozen.manifest_hash)
+    return replace(own, files=own.files | frozen.files, tensors=own.tensors | frozen.tensors)
+
+
+def _read_manifest(store: Store, folder: str, expected_hash: str) -> Manifest:
+    key = f"{folder}/{MANIFEST}"
+    data = _read_checked(store, key, expected_hash)
+    try:
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{store.url_of(key)} cannot be read: {error}") from None
+    used = {piece.file for entry in manifest.tensors.values() for piece in entry.pieces}
+    if not used <= manifest.files.keys() or not all(map(_FILE_NAME.fullmatch, manifest.files)):
+        raise Damaged(f"{store.url_of(key)} names a file outside its checkpoint")
+    return manifest
+
+
+def read_file(store: Store, ref: CheckpointRef, name: str, entry: FileEntry) -> bytes:
+    folder = ref.frozen.folder if ref.frozen and name.startswith(FROZEN_PREFIX) else ref.folder
+    return _read_checked(store, f"{folder}/{name}", entry.hash, entry.size)
+
+
+def verify(store: Store, ref: CheckpointRef) -> None:
+    """Reads every byte, and raises Damaged for the first that is wrong."""
+    files = read_manifest(store, ref).files
+
+    def check(name: str) -> None:
+        read_file(store, ref, name, files[name])
+
+    for_each(check, files)
+
+
+def _read_checked(store: Store, key: str, expected_hash: str, expected_size: int | None = None) -> bytes:
+    max_bytes = MAX_MANIFEST_BYTES if expected_size is None else expected_size
+    data = store.read(key, max_bytes)
+    if data is None:
+        raise Damaged(f"{store.url_of(key)} is missing")
+    if len(data) > max_bytes:
+        raise Damaged(f"{store.url_of(key)} is larger than {max_bytes} bytes")
+    if expected_size is not None and len(data) != expected_size:
+        raise Damaged(f"{store.url_of(key)} has {len(data)} bytes, not {expected_size}")
+    if describe(data).hash != expected_hash:
+        raise Damaged(f"{store.url_of(key)} does not match its checksum")
+    return data

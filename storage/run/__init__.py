@@ -1,0 +1,1 @@
+"""A run's metadata: the journal, heartbeats, requests, events and history."""

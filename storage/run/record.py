@@ -1,0 +1,201 @@
+"""The run record: all that is decided about a run. Each journal entry holds the whole of it."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...ops.errors import UsageError
+from ...ops.schema.stored import CheckpointRef, Ranking, Span, Split
+from ...ops.schema.tally import Tally
+
+KEPT_INCIDENTS = 10
+KEPT_ANSWERS = 20
+# The term is in the name so that a later one can tell uploads that will never be committed.
+SNAPSHOT_FOLDER = re.compile(r"(?:checkpoints|incidents|frozen)/\d{1,19}-(?P<term>\d{1,19})t[0-9a-f]{8}")
+
+Status = Literal["running", "finished", "stopped", "preempted", "interrupted", "failed"]
+
+
+class Retention(Struct, frozen=True):
+    keep_last: int = 3
+    keep_every: int | None = None
+
+
+class Peer(Struct, frozen=True):
+    """One life of one node's agent."""
+
+    id: str
+    name: str
+    # Where it listens for other agents. The port is 0 in a job of one node, which does not listen.
+    host: str = ""
+    port: int = 0
+
+
+class Budget(Struct, frozen=True, kw_only=True):
+    """What recovery has spent since the last progress, which is a commit beyond `step`."""
+
+    step: int = 0
+    restarts: int = 0
+    first_traceback: str = ""
+    ooms: int = 0
+    oom_step: int | None = None
+    node_lost_step: int | None = None
+    rollbacks: int = 0
+    rollback_step: int = 0
+    # The last batch that was not finite, and those skipped in a row before it at the same step.
+    nan_batch: Span | None = None
+    nan_step: int | None = None
+    skipped_in_a_row: tuple[Span, ...] = ()
+
+
+class Answer(Struct, frozen=True):
+    """How an operator's request has ended."""
+
+    step: int
+    refusal: str = ""
+
+
+class RunRecord(Struct, frozen=True, kw_only=True):
+    run_id: str
+    term: int = 0
+    # None once it has resigned. It may then name the id of a node that should follow it.
+    coordinator: Peer | None = None
+    successor: str = ""
+    # It resigned while the other nodes' ranks were all that they needed to go on.
+    keeps_ranks: bool = False
+    # The nodes that train, and a digest of what all of a job's nodes must have in common.
+    nodes: tuple[Peer, ...] = ()
+    job: str = ""
+    status: Status = "running"
+    reason: str = ""
+    exit_code: int = 0
+    script: str = ""
+    identity: dict[str, str] = {}
+    timeline: int = 0
+    # The furthest step that `outlast rollback` has undone.
+    undone_step: int = 0
+    # Oldest first.
+    checkpoints: tuple[CheckpointRef, ...] = ()
+    ranking: Ranking | None = None
+    # Left behind by a rollback: never resumed, and deleted once the new timeline commits.
+    abandoned: tuple[CheckpointRef, ...] = ()
+    incidents: tuple[CheckpointRef, ...] = ()
+    skips: tuple[Span, ...] = ()
+    splits: tuple[Split, ...] = ()
+    # The step at which each loop ended, by its target. `break` can end one short of that.
+    ended: dict[str, int] = {}
+    budget: Budget = Budget()
+    faults: dict[str, int] = {}
+    # By the request's id.
+    answers: dict[str, Answer] = {}
+    # As it stood when this term began. The term's heartbeat has a newer one.
+    tally: Tally = Tally()
+
+    @property
+    def is_alone(self) -> bool:
+        """Its coordinator is in a job of one node, so nobody can succeed it."""
+        return bool(self.coordinator and not self.coordinator.port)
+
+    def folders(self) -> set[str]:
+        refs = (*self.checkpoints, *self.abandoned, *self.incidents)
+        return {*(ref.folder for ref in refs), *(ref.frozen.folder for ref in refs if ref.frozen)}
+
+
+def reopened(record: RunRecord, coordinator: Peer, job: str, tally: Tally) -> RunRecord:
+    """The record at the start of a new term."""
+    if record.status == "failed":
+        # Someone has looked at it and started it again. What was tried in vain should not bind them.
+        record = _undecided_beyond_checkpoint(record)
+    if record.status == "finished":
+        record = replace(record, budget=Budget())
+    return replace(
+        record,
+        term=record.term + 1,
+        coordinator=coordinator,
+        successor="",
+        keeps_ranks=False,
+        job=job,
+        status="running",
+        reason="",
+        tally=tally,
+    )
+
+
+def _undecided_beyond_checkpoint(record: RunRecord) -> RunRecord:
+    last = record.checkpoints[-1] if record.checkpoints else None
+    step, cursor = (last.step, last.cursor) if last else (0, 0)
+    return replace(
+        record,
+        budget=Budget(),
+        skips=tuple(skip for skip in record.skips if skip.start < cursor),
+        splits=tuple(split for split in record.splits if split.step <= step),
+    )
+
+
+def committed(record: RunRecord, new: CheckpointRef, retention: Retention, save_every: int) -> RunRecord:
+    earlier = [ref for ref in record.checkpoints if ref.step < new.step]
+    if retention.keep_every and earlier:
+        # By step and not by count, so that an extra save at a preemption does not shift the pattern.
+        period = retention.keep_every * save_every
+        new = replace(new, permanent=new.step // period > earlier[-1].step // period)
+    refs = [*earlier, new]
+    kept = {*refs[-retention.keep_last :], *best_of(refs, record.ranking)}
+    return replace(
+        record,
+        checkpoints=tuple(ref for ref in refs if ref.permanent or ref in kept),
+        abandoned=(),
+        budget=Budget() if new.step > record.budget.step else record.budget,
+    )
+
+
+def ranked(refs: Sequence[CheckpointRef], ranking: Ranking | None, ema: bool) -> list[CheckpointRef]:
+    """Those that have a score, the best first. Of two that tie, the earlier is the better."""
+    sign = -1 if ranking and ranking.maximize else 1
+    scored = [(sign * score, ref.step, ref) for ref in refs if (score := ref.scores[ema]) is not None]
+    return [ref for _, _, ref in sorted(scored, key=lambda each: each[:2])]
+
+
+def best_of(refs: Sequence[CheckpointRef], ranking: Ranking | None) -> set[CheckpointRef]:
+    return {
+        ref for ema in (False, True) for ref in ranked(refs, ranking, ema)[: ranking.keep if ranking else 0]
+    }
+
+
+def rolled_back(record: RunRecord, to: CheckpointRef) -> RunRecord:
+    return replace(
+        record,
+        timeline=record.timeline + 1,
+        checkpoints=tuple(ref for ref in record.checkpoints if ref.step <= to.step),
+        abandoned=(*record.abandoned, *(ref for ref in record.checkpoints if ref.step > to.step)),
+    )
+
+
+def checkpoint_at(record: RunRecord, step: int) -> CheckpointRef:
+    for ref in record.checkpoints:
+        if ref.step == step:
+            return ref
+    steps = ", ".join(str(ref.step) for ref in record.checkpoints[-20:])
+    advice = f"Its newest are: {steps}." if steps else "It has none. Only a Trainer or a Guard makes them."
+    raise UsageError(f"the run has no checkpoint of step {step}.\n{advice}")
+
+
+def rolled_back_by_hand(record: RunRecord, step: int, from_step: int) -> RunRecord:
+    """As if nothing had happened after that step's checkpoint."""
+    record = _undecided_beyond_checkpoint(rolled_back(record, checkpoint_at(record, step)))
+    ended = {target: end for target, end in record.ended.items() if end <= step}
+    return replace(record, ended=ended, undone_step=max(record.undone_step, from_step))
+
+
+def with_answer(record: RunRecord, request_id: str, answer: Answer) -> RunRecord:
+    return replace(record, answers=dict([*record.answers.items(), (request_id, answer)][-KEPT_ANSWERS:]))
+
+
+def with_incident(record: RunRecord, new: CheckpointRef) -> RunRecord:
+    return replace(record, incidents=(*record.incidents, new)[-KEPT_INCIDENTS:])
+
+
+def with_fault(record: RunRecord, cause: str) -> RunRecord:
+    return replace(record, faults={**record.faults, cause: record.faults.get(cause, 0) + 1})

@@ -1,0 +1,78 @@
+"""Picks the checkpoint and the weights that a person has asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ...ops.errors import OutlastError, UsageError
+from ...ops.schema.stored import CheckpointRef
+from ..backends.store import Store
+from ..checkpoint.manifest import Damaged
+from ..checkpoint.reader import Reader, Templates
+from .journal import Journal
+from .record import RunRecord, checkpoint_at, ranked
+
+# The entry of a checkpoint's state that describes the others.
+ABOUT = "outlast"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    step: int | Literal["best"] | None = None
+    ema: bool = False
+    trainable: bool = False
+    # Which of a Guard's modules.
+    module: str | None = None
+
+
+def read_weights(
+    store: Store, choice: Choice, warn: Callable[[str], None], templates: Templates | None = None
+) -> tuple[dict[str, Any], CheckpointRef]:
+    """A damaged checkpoint is passed over, unless it was asked for by its step."""
+    tried: set[str] = set()
+    # The journal is read anew each time, because a live run may have pruned what was listed before.
+    while refs := [
+        r for r in _candidates(store, Journal(store).read_existing(), choice) if r.folder not in tried
+    ]:
+        try:
+            return _weights_in(Reader(store, refs[0]), choice, templates), refs[0]
+        except Damaged as error:
+            if isinstance(choice.step, int):
+                raise
+            warn(f"passing over the checkpoint of step {refs[0].step}: {error}")
+            tried.add(refs[0].folder)
+    raise OutlastError(f"{store.url} has no whole checkpoint.")
+
+
+def _candidates(store: Store, record: RunRecord, choice: Choice) -> list[CheckpointRef]:
+    if choice.step is None:
+        return list(reversed(record.checkpoints))
+    if choice.step == "best":
+        if best := ranked(record.checkpoints, record.ranking, choice.ema):
+            return best
+        what = "EMA score" if choice.ema else "score"
+        raise UsageError(f"no checkpoint of {store.url} has a {what}.\nThat needs Validation(best=...).")
+    return [checkpoint_at(record, choice.step)]
+
+
+def _weights_in(reader: Reader, choice: Choice, templates: Templates | None) -> dict[str, Any]:
+    about = reader.read(ABOUT)
+    trainable: dict[str, list[str]] = about["trainable"]
+    module = choice.module or (
+        "model" if "model" in trainable or len(trainable) != 1 else next(iter(trainable))
+    )
+    if module not in trainable:
+        raise UsageError(
+            f"the run has no module named {module!r}.\nName one of: {', '.join(trainable) or 'none'}."
+        )
+    if choice.ema and not about["has_ema"]:
+        raise UsageError("the run has no EMA weights.")
+
+    def under(prefix: str) -> Templates | None:
+        return lambda name, shape: templates(name.removeprefix(prefix), shape) if templates else None
+
+    weights = reader.read(module, under(f"{module}/"))
+    if choice.ema:
+        averages = reader.read("ema", under("ema/averages/"))["averages"]
+        weights |= {name: value.to(weights[name].dtype) for name, value in averages.items()}
+    return {name: weights[name] for name in trainable[module]} if choice.trainable else weights

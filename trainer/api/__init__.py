@@ -1,0 +1,1 @@
+"""`Trainer` and `Guard`, which are loops over a `Session`."""

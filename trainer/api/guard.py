@@ -1,0 +1,125 @@
+"""Checkpoints, restores and rolls back a training loop of the user's own."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...ops.errors import OutlastError, UsageError
+from ...ops.ipc.agent_channel import REPLAY_VARIABLE, tether
+from ...ops.ipc.messages import Hello
+from ...storage.checkpoint.shards import local_of
+from ...storage.run.weights import ABOUT
+from ..common.results import require_count
+from ..core.loop import Loop, link_to
+from ..data.batches import Batches, identity_of
+from ..data.target import Target
+from ..logging.publisher import Logger
+from ..runtime.solo import explain_errors
+from ..runtime.startup import run_seed
+from .checks import check_loggers
+from .guard_workload import Guarding
+
+
+class Guard(Loop[int]):
+    """Saves `state`, which names anything with a `state_dict`, and restores it after a fault.
+
+    With `data`, `batch` and `micro_batches()` give this rank's part of each step's global batch.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        *,
+        data: Batches | None = None,
+        save_every: int = 100,
+        run_url: str | os.PathLike[str] | None = None,
+        loggers: Sequence[Logger] = (),
+    ) -> None:
+        if not tether():
+            explain_errors()
+        if REPLAY_VARIABLE in os.environ:
+            raise UsageError("a Guard saves no incidents, so there is nothing to replay.")
+        if not isinstance(state, Mapping) or not state:
+            raise UsageError(
+                'Guard needs a dict of what to save, such as {"model": model, "optimizer": optimizer}.'
+            )
+        if odd := [
+            name for name in state if not isinstance(name, str) or "/" in name or name.startswith(ABOUT)
+        ]:
+            raise UsageError(
+                f"Guard cannot save under the name {odd[0]!r}.\nUse text without / or a leading {ABOUT}."
+            )
+        if not (data is None or isinstance(data, Batches)):
+            raise UsageError(f"Guard's data must be a Batches; got {type(data).__name__}.")
+        check_loggers(loggers)
+        save_every, link = require_count("save_every", save_every), link_to(run_url)
+        self._names, self._data = sorted(state), data
+        with link.closing_on_error():
+            self._guarding = Guarding(state, data, loggers, link)
+        super().__init__(self._guarding, save_every, link)
+
+    @property
+    def batch(self) -> Any:
+        """This rank's part of the step's batch, if that is one micro-batch."""
+        turns = self._guarding.turns()
+        if len(turns) > 1:
+            raise UsageError(
+                f"this step has {len(turns)} micro-batches on each rank.\nLoop over guard.micro_batches()."
+            )
+        return self._guarding.fetch(0)
+
+    def micro_batches(self) -> Iterator[tuple[Any, float]]:
+        """This rank's micro-batches, each with the factor for its mean loss. All ranks get as many.
+
+        With those factors, the mean of the ranks' gradients is that of the mean over the global batch.
+        """
+        work = self._guarding.current()
+        for number, (leaf, span) in enumerate(self._guarding.turns()):
+            share = (span.end - span.start) / (work.batch.end - work.batch.start)
+            yield self._guarding.fetch(number), 0.0 if leaf is None else share * self.world_size
+
+    def steps(self, steps: int | None = None, *, epochs: int | None = None) -> Iterator[int]:
+        """Restores, then yields the number of each step to do. After a rollback, the numbers go back."""
+        return self._steps_to(Target.of(self._data, steps, epochs))
+
+    def check(self, **values: Any) -> None:
+        """If a value is not finite on some rank, the run is rolled back when this step's body has ended.
+
+        Those that are one number are also logged, as means over the calls and ranks.
+        """
+        self._guarding.current()
+        for name, value in values.items():
+            if not isinstance(value, torch.Tensor | int | float):
+                try:
+                    value = torch.as_tensor(value)
+                except (TypeError, ValueError, RuntimeError):
+                    raise UsageError(
+                        f"check's {name} must be a number or a tensor; got {type(value).__name__}."
+                    ) from None
+            self._guarding.checked.append(
+                (name, local_of(value) if isinstance(value, torch.Tensor) else value)
+            )
+
+    def _body_is_missing(self) -> None:
+        raise OutlastError(
+            "the loop was left by break in a step that had to be rolled back.\nStart the run again."
+        )
+
+    def _hello(self, target: Target) -> Hello:
+        data = self._data
+        identity = {"seed": str(run_seed()), "state": ", ".join(self._names)}
+        return Hello(
+            identity=(identity_of(data) if data else {}) | identity | self._guarding.identity(),
+            settings={
+                "target": target.name,
+                "save_every": str(self._save_every),
+                "torch": str(torch.__version__),
+            },
+            target=target.name,
+            total_steps=target.total_steps,
+            # One that never asked for micro-batches would not know what to do with them.
+            micro_size=data.micro_size if data and data.has_micro_size else None,
+            save_every=self._save_every,
+        )

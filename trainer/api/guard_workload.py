@@ -1,0 +1,173 @@
+"""A Guard's steps: seed each, let the user's code do it, and then have all ranks agree on how it went."""
+
+import itertools
+import math
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...ops.errors import UsageError
+from ...ops.ipc.messages import Plan
+from ...ops.ipc.rank_progress import Phase
+from ...ops.schema.stored import Span
+from ...storage.run.weights import ABOUT
+from ..common.seeding import Purpose, derive, keeping_generators, seed_all
+from ..core.session import Replica, Work
+from ..data.batches import Batches
+from ..data.feed import Assignment, Feed, assignments
+from ..data.streams import Mark
+from ..data.target import Target
+from ..distributed.gradients import is_finite
+from ..distributed.votes import Wishes, combined
+from ..logging.history import History
+from ..logging.publisher import Logger
+from ..runtime.link import Link
+from ..runtime.startup import run_seed
+from ..state.hyperparameters import Hyperparameters
+from ..state.optimizers import is_optimizer, parameters_of
+from ..state.state import State
+from ..step.stepper import NotFinite
+
+_Verdict = tuple[Wishes, list[tuple[str, float]], list[str], list[Mark]]
+
+
+class Guarding(Work):
+    is_bound = buffers_differ = True
+
+    def __init__(
+        self, parts: Mapping[str, Any], data: Batches | None, loggers: Sequence[Logger], link: Link
+    ) -> None:
+        modules = [item for item in parts.values() if isinstance(item, torch.nn.Module)]
+        self._optimizers = {name: item for name, item in parts.items() if is_optimizer(item)}
+        self._parameters = [p for optimizer in self._optimizers.values() for p in parameters_of(optimizer)]
+        tensors = [*self._parameters, *(parameter for module in modules for parameter in module.parameters())]
+        self.device = tensors[0].device if tensors else torch.device("cpu")
+        self._data, self._link, self._seed = data, link, run_seed()
+        self._feed = Feed(data, self._seed, self.device) if data else None
+        self.warning = self._feed and self._feed.stream and self._feed.stream.warning
+        self._first_settings = {
+            name: Hyperparameters.of(each, None) for name, each in self._optimizers.items()
+        }
+        self.history = History(link, loggers, self.device)
+        extras = {f"{ABOUT}-history": self.history, f"{ABOUT}-stream": self._feed and self._feed.stream}
+        self.state = State(parts, {name: extra for name, extra in extras.items() if extra})
+        self.checked: list[tuple[str, torch.Tensor | float]] = []
+        self._work: Assignment | None = None
+        self._world_size = 1
+        # How many of the step's micro-batches have been read, and the last of them.
+        self._fetched: tuple[int, Any] = (0, None)
+        self._has_warmed_up = False
+
+    def identity(self) -> dict[str, str]:
+        described = {
+            f"{name}: {setting}": value
+            for name, first in self._first_settings.items()
+            for setting, value in first.describe().items()
+            if setting != "scheduler"
+        }
+        return described | self.state.identity()
+
+    def current(self) -> Assignment:
+        if not self._work:
+            raise UsageError("this belongs inside the loop over guard.steps().")
+        return self._work
+
+    def turns(self) -> list[tuple[int | None, Span]]:
+        if not self._feed:
+            raise UsageError("this Guard has no data.\nGive it data=Batches(...).")
+        return self.current().turns(self._world_size)
+
+    def fetch(self, number: int) -> Any:
+        assert self._feed
+        if number + 1 != self._fetched[0]:
+            # Reading seeds the generators for each sample, which the step's own draws must not notice.
+            with keeping_generators(self.device):
+                leaf, span = self.turns()[number]
+                self._fetched = (number + 1, self._feed.get(span, is_expected=leaf is not None))
+        return self._fetched[1]
+
+    def steps(self, replica: Replica, plan: Plan, target: Target) -> Generator[int, None, bool]:
+        replica.saver.save_if_owed(plan.position)
+        done, wishes, self._world_size = plan.position.step, Wishes(), plan.world_size
+        for work in self._assignments(plan, target.end_cursor):
+            if wishes.stop or done == plan.end_step or target.excludes(work):
+                break
+            if wishes.regroup:
+                return False
+            replica.attempt(work)
+            self._link.beacon.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
+            seed_all(
+                derive(derive(self._seed, Purpose.MICRO_BATCH, work.batch.start), Purpose.RANK, plan.rank),
+                self.device,
+            )
+            with replica.changing_to(work):
+                self._work, self._fetched = work, (0, None)
+                try:
+                    yield work.step
+                finally:
+                    self._work, self._fetched = None, (0, None)
+                self._has_warmed_up = True
+                wishes, figures = self._agree(replica, work)
+            self._link.beacon.show_warm()
+            loss, done = figures.pop("loss", None), work.step
+            row = {"step": done, "loss": loss, **{f"train/{name}": value for name, value in figures.items()}}
+            samples = work.batch.end - work.batch.start if self._data else None
+            replica.step_done((), row | self._rates() | {"samples": samples, "world_size": plan.world_size})
+            replica.pass_boundary(loss, wishes)
+        return True
+
+    def spoil_next_step(self) -> None:
+        self.checked.append(("the drill's value", math.nan))
+
+    def drop_attempt(self) -> None:
+        self.checked.clear()
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
+        self.history.close()
+
+    def _assignments(self, plan: Plan, end_cursor: int | None) -> Iterator[Assignment]:
+        if self._data and self._feed:
+            evenly = not self._data.has_micro_size
+            self._feed.follow(plan, end_cursor, evenly)
+            yield from assignments(self._data, self._seed, plan, end_cursor, evenly)
+            return
+        # Without data, the cursor counts attempts. Skipping one gives the step other random numbers.
+        cursors = itertools.count(plan.position.cursor)
+        kept = (
+            cursor for cursor in cursors if not any(skip.start <= cursor < skip.end for skip in plan.skips)
+        )
+        for step, cursor in enumerate(kept, plan.position.step + 1):
+            yield Assignment(step, Span(cursor, cursor + 1), [], range(0))
+
+    def _agree(self, replica: Replica, work: Assignment) -> tuple[Wishes, dict[str, float]]:
+        checked, self.checked = self.checked, []
+        numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
+        flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
+        own = combined([replica.wishes(work.step), Wishes(stop=replica.stop_is_requested)])
+        marks = self._feed.take_marks() if self._feed else []
+        self._link.beacon.show(Phase.EXCHANGING)
+        verdicts = replica.group.gather((own, numbers, flawed, marks), _Verdict)
+        for rank, (_, _, names, _) in enumerate(verdicts):
+            if names:
+                raise NotFinite(f"{names[0]} is not finite on rank {rank}", ())
+        if self._feed:
+            self._feed.commit([mark for *_, marks in verdicts for mark in marks])
+        by_name: dict[str, list[float]] = {}
+        for name, value in itertools.chain.from_iterable(verdict[1] for verdict in verdicts):
+            by_name.setdefault(name, []).append(value)
+        return combined(verdict[0] for verdict in verdicts), {
+            name: sum(of) / len(of) for name, of in by_name.items()
+        }
+
+    def _rates(self) -> dict[str, Any]:
+        return {
+            f"lr/{name}/{number}": float(group["lr"])
+            for name, optimizer in self._optimizers.items()
+            for number, group in enumerate(optimizer.param_groups)
+            if group.get("lr") is not None
+        }

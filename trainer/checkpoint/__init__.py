@@ -1,0 +1,1 @@
+"""Taking snapshots, restoring checkpoints, and sending state between ranks."""

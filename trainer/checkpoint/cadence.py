@@ -1,0 +1,53 @@
+"""When to take a snapshot. All ranks decide alike, from the plan and from flags that ride on the exchange."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from ...ops.ipc.messages import Plan, SaveDelayed
+from ...ops.ipc.rank_progress import Phase
+from ..runtime.link import Link
+
+# Steps so quick that they outrun a healthy upload wait for it, so checkpoints fall on round steps.
+_PATIENCE_S = 1.0
+
+
+class Cadence:
+    def __init__(self, plan: Plan, save_every: int, link: Link) -> None:
+        self._due = set(plan.saves_due)
+        self._every, self._link = save_every, link
+        self._tells = plan.rank == 0
+        self._told = False
+        self._stall_s = 0.0
+
+    @contextlib.contextmanager
+    def stalling(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._stall_s += time.monotonic() - started
+
+    def take_stall_s(self) -> float:
+        stall_s, self._stall_s = self._stall_s, 0.0
+        return stall_s
+
+    def is_due(self, step: int) -> bool:
+        return step >= min(self._due)
+
+    def is_busy(self, step: int) -> bool:
+        """Whether this rank's shared memory still holds a snapshot that is being uploaded."""
+        link = self._link
+        if self.is_due(step) and not link.slot_is_free.is_set():
+            link.beacon.show(Phase.SAVING)
+            with self.stalling():
+                link.slot_is_free.wait(link.snapshot_time + _PATIENCE_S - time.monotonic())
+        return not link.slot_is_free.is_set()
+
+    def admits(self, step: int, busy: bool, requested: bool) -> bool:
+        if busy and self.is_due(step) and self._tells and not self._told:
+            self._link.send(SaveDelayed(step))
+            self._told = True
+        if busy or not (requested or self.is_due(step)):
+            return False
+        self._due = {due for due in self._due if due > step} | {(step // self._every + 1) * self._every}
+        self._told = False
+        return True

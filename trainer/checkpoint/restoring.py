@@ -1,0 +1,61 @@
+"""Gives a rank its state from a checkpoint, or the state of step 0 from rank 0."""
+
+import time
+from typing import Any
+
+from ...ops.errors import GaveUp
+from ...ops.ipc.messages import Plan, Remark, Restored
+from ...storage.backends.retry import persist
+from ...storage.backends.store import StorageError
+from ...storage.backends.urls import open_store
+from ...storage.checkpoint.hashes import bytes_of
+from ...storage.checkpoint.manifest import Damaged
+from ...storage.checkpoint.reader import Reader
+from ...storage.checkpoint.shards import is_sharded
+from ..distributed.group import Group
+from ..runtime.link import Link
+from ..state.state import State
+
+
+def restore(state: State, plan: Plan, link: Link, bound: Group | None) -> None:
+    """Each rank of a `bound` group reads its own shards."""
+    assert plan.checkpoint
+    reader = Reader(open_store(link.url), plan.checkpoint, plan.in_memory)
+    deadline = time.monotonic() + plan.storage_timeout_s
+
+    def read() -> tuple[Any, Any]:
+        has_own = state.has_own and plan.rank < len(reader.manifest.rank_trees)
+        return reader.read(templates=state.templates()), reader.read_of_rank(plan.rank) if has_own else None
+
+    def on_failure(error: StorageError) -> None:
+        # An outage is no reason to pass over a checkpoint that may be whole.
+        if error.refused:
+            raise error
+        if time.monotonic() > deadline:
+            raise GaveUp(f"{error}\nThe checkpoint could not be read within --save-timeout.")
+        link.beacon.show_alive()
+        link.check()
+
+    try:
+        saved, damage = persist(read, on_failure), ""
+    except Damaged as error:
+        saved, damage = ({}, None), str(error)
+    if damage := max(bound.gather(damage, str)) if bound else damage:
+        raise Damaged(damage)
+    state.load(*saved)
+    if bound and plan.rank:
+        return
+    link.send(Restored(plan.position.step, len(reader.files_from_memory)))
+    if state.has_own and (ranks := len(reader.manifest.rank_trees)) != plan.world_size:
+        message = (
+            f"PerRank state was saved by {ranks} ranks and is loaded by {plan.world_size}, each by its number"
+        )
+        link.send(Remark("warning", plan.position.step, {"message": message}))
+
+
+def share_first_state(state: State, group: Group) -> None:
+    for tensor in state.encode()[1].values() if group.world_size > 1 else ():
+        if not is_sharded(tensor) and tensor.numel():
+            data = bytes_of(tensor).to(group.device, copy=True)
+            group.broadcast(data, 0)
+            tensor.copy_(data.view(tensor.dtype).view(tensor.shape))

@@ -1,0 +1,74 @@
+"""Fits snapshots in between the steps, or beside one, and hands them to the agent."""
+
+from typing import Any
+
+from ...ops.ipc.messages import Plan, Position
+from ...ops.ipc.rank_progress import Phase
+from ..distributed.group import Group
+from ..distributed.votes import Wishes
+from ..runtime.link import Link
+from .cadence import Cadence
+from .overlap import Overlap
+from .snapshot import Snapshotter
+
+
+class Saver:
+    """For one plan. `bound` is the group, if the ranks hold shards or state of their own."""
+
+    def __init__(
+        self,
+        snapshotter: Snapshotter,
+        overlap: Overlap | None,
+        cadence: Cadence,
+        plan: Plan,
+        bound: Group | None,
+        link: Link,
+    ) -> None:
+        self._snapshotter, self._overlap, self._cadence = snapshotter, overlap, cadence
+        self._plan, self._bound, self._link = plan, bound, link
+        # To be copied beside the next step. If there is none, the next plan asks for it again.
+        self._put_off: Position | None = None
+
+    def save(self, position: Position, incident: Any = None) -> None:
+        self._link.beacon.show(Phase.SAVING)
+        with self._cadence.stalling():
+            self._link.hand_over(self._snapshotter.take(self._plan, position, self._bound, incident))
+
+    def save_if_owed(self, position: Position) -> None:
+        if self._cadence.admits(position.step, self._plan.uploading, requested=False):
+            self.save(position)
+
+    def before_step(self) -> None:
+        if self._overlap:
+            self._overlap.before_step()
+        position, self._put_off = self._put_off, None
+        if position:
+            self._link.beacon.show(Phase.SAVING)
+            with self._cadence.stalling():
+                self._snapshotter.begin(self._plan, position)
+            self._link.beacon.show(Phase.LOADING)
+
+    def before_update(self, step: int) -> bool:
+        """Whether the shared memory is too busy for a snapshot after this step."""
+        if self._overlap:
+            self._overlap.before_update()
+        if self._snapshotter.is_copying:
+            self._link.beacon.show(Phase.SAVING)
+            with self._cadence.stalling():
+                self._link.hand_over(self._snapshotter.finish())
+        return self._cadence.is_busy(step)
+
+    def after_step(self, position: Position, wishes: Wishes) -> None:
+        if not self._cadence.admits(position.step, wishes.hold_snapshot, wishes.save):
+            return
+        # A step that is being redone may be followed by the one that fails.
+        is_new = position.step > self._plan.furthest_step
+        has_time = not self._cadence.is_due(position.step + 1)
+        if self._overlap and self._overlap.is_safe_and_useful and is_new and has_time:
+            self._put_off = position  # Not begun yet, because the loop's body may borrow the weights.
+            self._link.claim_slot(position.step)
+        else:
+            self.save(position)
+
+    def take_stall_s(self) -> float:
+        return self._cadence.take_stall_s()

@@ -1,0 +1,176 @@
+"""Copies this rank's share of the state into shared memory, from which it is uploaded."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...ops.background import in_background
+from ...ops.ipc.messages import Contents, Plan, Position, Share
+from ...ops.schema.stored import TensorEntry
+from ...storage.checkpoint import codec
+from ...storage.checkpoint.hashes import checksum, digest_of, hash_of
+from ...storage.checkpoint.layout import Box, ShareLayout, lay_out
+from ...storage.checkpoint.manifest import FROZEN_PREFIX
+from ...storage.checkpoint.shards import box_of, is_first_copy, is_sharded
+from ..distributed.group import Group
+from ..runtime.link import Link
+from ..state.state import State
+from .staging import Staging
+
+# Less than this is not worth a folder of its own.
+_LEAST_FROZEN_BYTES = 1024**2
+
+
+class Poisoned(Exception):
+    """Some of the state has become non-finite."""
+
+    def __init__(self, names: list[str]) -> None:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        super().__init__(f"non-finite values in {', '.join(names[:3])}{more}")
+
+
+@dataclass(kw_only=True)
+class _Capture:
+    """All that a snapshot needs of the state. The tensors are the state's own."""
+
+    plan: Plan
+    position: Position
+    is_incident: bool
+    tree: bytes
+    tensors: dict[str, torch.Tensor]
+    own_tree: bytes
+    own: dict[str, torch.Tensor]
+    frozen_names: list[str]
+
+
+class Snapshotter:
+    def __init__(self, state: State, link: Link, device: torch.device, buffers_differ: bool) -> None:
+        """If `buffers_differ` by rank, as under DDP, rank 0's are saved."""
+        self._state, self._link, self._buffers_differ = state, link, buffers_differ
+        self._staging = Staging(link.slot_fd, device)
+        self._growing: Future[None] | None = None
+        self._copying: Future[Share] | None = None
+
+    @property
+    def is_copying(self) -> bool:
+        return self._copying is not None
+
+    def prepare(self, plan: Plan) -> None:
+        """Touching new pages is slow, so do it beside training, once the optimizer has made its state."""
+        if self._growing is None:
+            tensors, share = self._state.encode()[1], ShareLayout()
+            frozen = set(self._state.frozen_names() if self._link.frozen_digest else ())
+            self._lay_out(
+                share, {name: each for name, each in tensors.items() if name not in frozen}, {}, plan
+            )
+            self._growing = in_background(lambda: self._staging.grow(share.size))
+        elif self._growing.done():
+            self._growing.result()
+
+    def take(self, plan: Plan, position: Position, bound: Group | None, incident: Any = None) -> Share:
+        """The ranks of a `bound` group each see only their own shards, so they have to tell each other."""
+        capture = self._capture(plan, position, incident)
+        with self._staging.beside_training():
+            return self._share_of(capture, bound)
+
+    def begin(self, plan: Plan, position: Position) -> None:
+        """Copies beside the next forward and backward passes. `finish` must come before the update."""
+        capture, steady = self._capture(plan, position), self._state.changed_by_updates_only()
+        for name, tensor in capture.tensors.items():
+            if not steady(name):
+                capture.tensors[name] = tensor.clone()
+        beside_training = self._staging.beside_training()
+
+        def copy() -> Share:
+            with beside_training:
+                return self._share_of(capture, None)
+
+        self._copying = in_background(copy)
+
+    def finish(self) -> Share:
+        assert self._copying
+        copying, self._copying = self._copying, None
+        return copying.result()
+
+    def abandon(self) -> None:
+        if self._copying:
+            self._copying.exception()
+            self._copying = None
+
+    def _capture(self, plan: Plan, position: Position, incident: Any = None) -> _Capture:
+        tree, tensors = self._state.encode(**({"incident": incident} if incident else {}))
+        own_tree, own = self._state.encode_own(plan.rank)
+        return _Capture(
+            plan=plan,
+            position=position,
+            is_incident=bool(incident),
+            tree=tree,
+            tensors=tensors,
+            own_tree=own_tree,
+            own=own,
+            frozen_names=[] if incident else self._state.frozen_names(),
+        )
+
+    def _share_of(self, capture: _Capture, bound: Group | None) -> Share:
+        state, plan, tensors, own = self._state, capture.plan, capture.tensors, capture.own
+        checked = {name: tensor for name, tensor in tensors.items() if not name.startswith("incident/")}
+        frozen = {name: tensors[name] for name in capture.frozen_names if name in tensors}
+        if _bytes_in(frozen) < _LEAST_FROZEN_BYTES:
+            frozen = {}
+        contents = [(name, codec.spec_of(each), hash_of(each)) for name, each in frozen.items()]
+        said = (state.poisoned(checked | own), digest_of(contents))
+        all_said = bound.gather(said, tuple[list[str], int]) if bound else [said]
+        if poisoned := list(dict.fromkeys(name for names, _ in all_said for name in names)):
+            raise Poisoned(poisoned)
+
+        by_rank = list(dict.fromkeys(digest for _, digest in all_said))
+        digest, share = f"{digest_of(by_rank):x}" if frozen else "", ShareLayout()
+        entries = self._lay_out(share, {n: t for n, t in tensors.items() if n not in frozen}, own, plan)
+        is_new = digest != self._link.frozen_digest
+        frozen_entries = self._lay_out(share, frozen, {}, plan, FROZEN_PREFIX) if is_new else {}
+        if self._growing:
+            self._growing.exception()
+        self._staging.fill(share, tensors | own)
+        unlike = set(state.buffer_names() if self._buffers_differ else ())
+        replicated = {
+            name: each for name, each in checked.items() if not is_sharded(each) and name not in unlike
+        }
+        checksums = {name: checksum(tensor) for name, tensor in replicated.items() if plan.world_size > 1}
+        # Ranks that lay their files out differently would make a checkpoint that cannot be read.
+        checksums["which parameters are frozen"] = digest_of((list(frozen), is_new))
+        tree = capture.tree if plan.rank == 0 else b""
+        return Share(
+            position=capture.position,
+            incident=capture.is_incident,
+            files=share.files,
+            checksums=checksums,
+            contents=Contents(tree, entries, (capture.own_tree,) * state.has_own, digest, frozen_entries),
+        )
+
+    def _lay_out(
+        self,
+        share: ShareLayout,
+        tensors: dict[str, torch.Tensor],
+        own: dict[str, torch.Tensor],
+        plan: Plan,
+        prefix: str = "",
+    ) -> dict[str, TensorEntry]:
+        first_ranks = set(self._state.buffer_names() if self._buffers_differ else ())
+        boxes: dict[str, Box | None] = {
+            name: box_of(tensor) if _speaks_for(tensor, plan.rank) else None
+            for name, tensor in tensors.items()
+            if is_sharded(tensor) or name in first_ranks
+        }
+        boxes |= {name: box_of(tensor) for name, tensor in own.items()}
+        specs = {name: codec.spec_of(tensor) for name, tensor in (tensors | own).items()}
+        return lay_out(share, specs, boxes, plan.rank, plan.world_size, prefix)
+
+
+def _bytes_in(tensors: dict[str, torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+
+
+def _speaks_for(tensor: torch.Tensor, rank: int) -> bool:
+    return is_first_copy(tensor) if is_sharded(tensor) else rank == 0

@@ -1,0 +1,71 @@
+"""A rank's view of its slot. On CUDA the slot is pinned, and filled on a stream of its own."""
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ...ops.background import in_background
+from ...storage.checkpoint.layout import Box, ShareLayout
+from ...storage.checkpoint.shards import box_of, local_of
+from ...storage.checkpoint.slot import reserve
+
+
+class Staging:
+    def __init__(self, slot_fd: int, device: torch.device) -> None:
+        self._slot_fd = slot_fd
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._memory: mmap.mmap | None = None
+        self._unpin: Callable[[], Any] = lambda: None
+
+    def beside_training(self) -> contextlib.AbstractContextManager[Any]:
+        """Call it on the training thread, and enter it on any. Work inside sees the state as it is now."""
+        if not self._stream:
+            return contextlib.nullcontext()
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        return _on(self._stream)
+
+    def grow(self, size: int) -> None:
+        if size <= (len(self._memory) if self._memory else 0):
+            return
+        self._unpin()
+        reserve(self._slot_fd, size)
+        self._memory = mmap.mmap(self._slot_fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        if self._stream:
+            # CUDA keeps a failure for the thread's next call, so it gets a thread that makes no other.
+            in_background(self._pin).result()
+
+    def fill(self, share: ShareLayout, tensors: dict[str, torch.Tensor]) -> None:
+        self.grow(share.size)
+        for start, header in share.headers:
+            assert self._memory
+            self._memory[start : start + len(header)] = header
+        for start, cut in share.cuts:
+            tensor = tensors[cut.name]
+            source = local_of(tensor)[Box(cut.offset, cut.shape).within(box_of(tensor))]
+            target = torch.frombuffer(self._memory, dtype=source.dtype, count=source.numel(), offset=start)
+            is_on_stream = bool(self._stream and source.device == self._stream.device)
+            target.view(cut.shape).copy_(source, non_blocking=is_on_stream)
+        if self._stream:
+            self._stream.synchronize()
+
+    def _pin(self) -> None:
+        """Where the kernel or a container's limits forbid it, copies are only slower."""
+        assert self._stream
+        torch.cuda.set_device(self._stream.device)
+        runtime: Any = torch.cuda.cudart()
+        whole = torch.frombuffer(self._memory, dtype=torch.uint8)
+        if not int(runtime.cudaHostRegister(whole.data_ptr(), whole.numel(), 0)):
+            self._unpin = unpin = weakref.finalize(self, lambda: runtime.cudaHostUnregister(whole.data_ptr()))
+            unpin.atexit = False
+
+
+@contextlib.contextmanager
+def _on(stream: Any) -> Iterator[None]:
+    # A new thread is on GPU 0, and going back there would make a context on it.
+    torch.cuda.set_device(stream.device)
+    with torch.cuda.stream(stream):
+        yield

@@ -1,0 +1,1 @@
+"""The `Session`, through which any training loop gets recovery."""

@@ -1,0 +1,1 @@
+"""Diagnostics: incidents, memory reports and drills."""

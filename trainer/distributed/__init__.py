@@ -1,0 +1,1 @@
+"""Collectives, gradient sums, and the strategies that use them."""

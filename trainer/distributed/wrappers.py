@@ -1,0 +1,66 @@
+"""Tells the kinds of model that run torch's own collectives."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ...ops.errors import UsageError
+from ...storage.checkpoint.shards import is_sharded
+
+
+def reduced_by_wrappers(model: torch.nn.Module) -> set[torch.Tensor]:
+    """A model may be wrapped in part. Ask before training: DDP never reduces what is unfrozen later."""
+    reshard(model)
+    replicated = (each for module in _replicated(model) for each in module.parameters() if each.requires_grad)
+    return {*replicated, *filter(is_sharded, model.parameters())}
+
+
+def is_bound(model: torch.nn.Module) -> bool:
+    """Its ranks must make the same calls in the same order."""
+    synced = any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
+    return synced or bool(reduced_by_wrappers(model))
+
+
+def without_reducing(model: torch.nn.Module) -> contextlib.ExitStack:
+    """DDP only. FSDP2 reduces each micro-batch, so that it never holds whole gradients."""
+    stack = contextlib.ExitStack()
+    for module in _replicated(model):
+        stack.enter_context(module.no_sync())
+    return stack
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 leaves whole parameters in the place of the shards."""
+    for module in model.modules():
+        if _is_a(module, "FSDPModule"):
+            module.reshard()  # type: ignore[operator]
+
+
+def refuse_unsupported(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        for name, instead in (
+            ("DataParallel", "DistributedDataParallel"),
+            ("FullyShardedDataParallel", "fully_shard"),
+        ):
+            if _is_a(module, name):
+                raise UsageError(
+                    f"a model with {name} in it is not supported.\nUse {instead}, or the plain module."
+                )
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("the model has lazy parameters.\nRun one forward pass before making the optimizer.")
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        raise UsageError(
+            "the model is still on the meta device.\n"
+            "Shard it, call model.to_empty(device=device), and then initialise it or load weights."
+        )
+
+
+def _replicated(model: torch.nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def _is_a(module: Any, name: str) -> bool:
+    # By name, because importing FSDP takes a second.
+    return any(kind.__name__ == name for kind in type(module).__mro__)

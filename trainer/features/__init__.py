@@ -1,0 +1,1 @@
+"""A `Trainer`'s options: EMA, schedules, validation, pretrained weights and spike detection."""

@@ -1,0 +1,108 @@
+"""An exponential moving average of a model's weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...ops.errors import UsageError
+from ...storage.checkpoint.shards import local_of
+from ..common.results import require_count, require_number
+from ..distributed.wrappers import reshard
+from ..state.weights import Weights
+
+
+class Ema:
+    """Averages the parameters that train and the floating-point buffers, in float32.
+
+    It is updated every `every` steps. With `warm_up`, the decay at update n is (1 + n) / (10 + n) at most.
+    After step `copy_at`, the average is copied into the model, which trains on from there.
+    """
+
+    def __init__(
+        self, decay: float = 0.999, *, every: int = 1, warm_up: bool = True, copy_at: int | None = None
+    ) -> None:
+        self.decay = require_number("decay", decay, above=0, below=1)
+        self.every = require_count("every", every)
+        self.warm_up = bool(warm_up)
+        self.copy_at = None if copy_at is None else require_count("copy_at", copy_at)
+        self.updates = 0
+        self._weights: Weights | None = None
+        self._averages: dict[str, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Puts the average in the model for the length of the block."""
+        pairs = self._pairs()
+        kept = [value.clone() for value, _ in pairs]
+        try:
+            self._copy_into_model()
+            yield
+        finally:
+            for (value, _), was in zip(self._pairs(), kept, strict=True):
+                value.copy_(was)
+
+    def _follow(self, model: torch.nn.Module) -> None:
+        self._weights = Weights(model)
+        self._load(None)
+
+    @torch.no_grad()
+    def _update(self, step: int) -> None:
+        if step % self.every == 0:
+            self._take_in_new()
+            decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
+            for value, average in self._pairs():
+                # An infinite buffer, such as a mask, would turn into NaN.
+                is_finite = value.isfinite() & average.isfinite()
+                average.copy_(average.lerp(value.to(average.dtype), 1 - decay).where(is_finite, value))
+            self.updates += 1
+        if step == self.copy_at:
+            self._copy_into_model()
+
+    def _copy_into_model(self) -> None:
+        for value, average in self._pairs():
+            value.copy_(average)
+
+    def _pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's part of each weight and of its average. A tied weight comes once."""
+        values = self._values()
+        pairs = {id(values[name]): (values[name], average) for name, average in self._averages.items()}
+        return [(local_of(value), local_of(average)) for value, average in pairs.values()]
+
+    def _values(self) -> dict[str, Any]:
+        if not self._weights:
+            raise UsageError("this Ema has not been given to a Trainer.")
+        reshard(self._weights.module)
+        return self._weights.state_dict()
+
+    def _take_in_new(self, saved: dict[str, torch.Tensor] | None = None) -> None:
+        """A parameter may be unfrozen part-way."""
+        values = self._values()
+        assert self._weights
+        tied = {id(values[name]): average for name, average in self._averages.items()}
+        for name in saved or (*self._weights.parameter_names(trainable=True), *self._weights.buffer_names()):
+            value = values.get(name)
+            if name not in self._averages and isinstance(value, torch.Tensor) and value.is_floating_point():
+                if id(value) not in tied:
+                    dtype = torch.promote_types(value.dtype, torch.float32)
+                    copy = (saved or {}).get(name, value).detach().to(value.device, dtype, copy=True)
+                    # As a Parameter, so that a tied one is stored once.
+                    tied[id(value)] = torch.nn.Parameter(copy, requires_grad=False)
+                self._averages[name] = tied[id(value)]
+
+    def _load(self, saved: dict[str, Any] | None) -> None:
+        self.updates, self._averages = saved["updates"] if saved else 0, {}
+        self._take_in_new(saved and saved["averages"])
+
+
+class Averaging:
+    """What a Trainer does with its Ema, kept apart from what a user does."""
+
+    def __init__(self, ema: Ema, model: torch.nn.Module) -> None:
+        self.ema = ema
+        self.update, self.load_state_dict = ema._update, ema._load
+        ema._follow(model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.ema.updates, "averages": self.ema._averages}

@@ -1,0 +1,60 @@
+"""Optional defences of a Trainer: against loss spikes, and against a fragmented CUDA cache."""
+
+import collections
+import statistics
+from dataclasses import dataclass
+
+from ..common.results import require_count, require_number
+
+# The median absolute deviation of a normal distribution, in its standard deviations.
+_DEVIATIONS_TO_SIGMA = 1.4826
+# A loss that has hardly moved would otherwise make a spike of any ripple.
+_LEAST_SIGMA_OF_MEDIAN = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """With `spike_sigmas`, a loss that far above the median of the last `spike_window` steps is a fault.
+
+    `empty_cache_every` empties CUDA's cache on that cadence of steps.
+    """
+
+    spike_sigmas: float | None = None
+    spike_window: int = 100
+    empty_cache_every: int | None = None
+
+    def __post_init__(self) -> None:
+        require_count("spike_window", self.spike_window, least=5)
+        if self.spike_sigmas is not None:
+            require_number("spike_sigmas", self.spike_sigmas, above=0)
+        if self.empty_cache_every is not None:
+            require_count("empty_cache_every", self.empty_cache_every)
+
+
+class Spike(Exception):
+    """Every rank raises this at the same step."""
+
+
+class SpikeWatch:
+    def __init__(self, recovery: Recovery) -> None:
+        self._sigmas = recovery.spike_sigmas
+        self._losses: collections.deque[float] = collections.deque(maxlen=recovery.spike_window)
+
+    def check(self, loss: float) -> None:
+        if self._sigmas is None or len(self._losses) != self._losses.maxlen:
+            return
+        median = statistics.median(self._losses)
+        sigma = _DEVIATIONS_TO_SIGMA * statistics.median(abs(each - median) for each in self._losses)
+        if loss > median + self._sigmas * max(sigma, _LEAST_SIGMA_OF_MEDIAN * abs(median)):
+            raise Spike(f"the loss is {loss:.4g}, after a median of {median:.4g}")
+
+    def add(self, loss: float) -> None:
+        if self._sigmas is not None:
+            self._losses.append(loss)
+
+    def state_dict(self) -> list[float]:
+        return list(self._losses)
+
+    def load_state_dict(self, saved: list[float] | None) -> None:
+        self._losses.clear()
+        self._losses.extend(saved or ())

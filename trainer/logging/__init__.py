@@ -1,0 +1,1 @@
+"""The history of a run's steps, and the loggers that receive it."""

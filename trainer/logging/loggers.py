@@ -1,0 +1,178 @@
+"""Loggers that each keep one history of a run, through restarts, rollbacks and changes of the main rank."""
+
+import collections
+import contextlib
+import csv
+import importlib
+import importlib.util
+import io
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ...ops.errors import UsageError
+from ...ops.schema.stored import Row
+from ...storage.run.history import step_of
+
+# wandb cannot be flushed, and writes 32 KiB at a time. That is some hundred rows at most.
+_WANDB_BUFFERED_ROWS = 1000
+
+
+class Csv:
+    """One line a step. The file is written anew whenever a rank becomes main."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).expanduser().absolute()
+        self._file: BinaryIO | None = None
+        self._columns: list[str] = []
+        self._last: Row = {}
+        self._last_starts_at = 0
+
+    def open(self, run_id: str, settings: dict[str, str], history: list[Row]) -> None:
+        self._rewrite(history, ["step"])
+
+    def write(self, row: Row) -> None:
+        assert self._file
+        if self._last.get("step") == row["step"]:
+            row = self._last | row
+            self._file.truncate(self._file.seek(self._last_starts_at))
+        if row.keys() <= set(self._columns):
+            return self._append(row)
+        self._file.seek(0)
+        _, *lines = csv.reader(io.StringIO(self._file.read().decode(errors="replace"), newline=""))
+        self._rewrite([*(dict(zip(self._columns, line, strict=True)) for line in lines), row], self._columns)
+
+    def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _rewrite(self, rows: list[Any], columns: list[str]) -> None:
+        self.close()
+        self._columns, self._last = (
+            list(dict.fromkeys([*columns, *(name for row in rows for name in row)])),
+            {},
+        )
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        # A new file, so that a rank that was main before and has been frozen cannot write into it.
+        staged = self._path.with_name(f".{uuid.uuid4().hex}.partial")
+        self._file = staged.open("w+b")
+        self._file.write(_line(self._columns))
+        for row in rows:
+            self._append(row)
+        self.flush()
+        staged.replace(self._path)
+
+    def _append(self, row: Row) -> None:
+        assert self._file
+        self._last, self._last_starts_at = row, self._file.tell()
+        self._file.write(_line([row.get(name) for name in self._columns]))
+
+
+def _line(cells: list[Any]) -> bytes:
+    csv.writer(text := io.StringIO()).writerow(cells)
+    return text.getvalue().encode(errors="replace")
+
+
+class _Bookmark:
+    """The last row that went into a folder, so that only later ones have to be added."""
+
+    def __init__(self, folder: Path, run_id: str, lag: int = 0) -> None:
+        """The last `lag` rows may still be in a buffer, and lost with the process."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / f".outlast-{run_id}.json"
+        self._rows: collections.deque[Row] = collections.deque(maxlen=lag + 1)
+
+    def unwritten(self, history: list[Row]) -> list[Row]:
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            mark = json.loads(self._path.read_text())
+            if history and mark["step"] > step_of(history[-1]):
+                return []  # The run has been rolled back since.
+            for index, row in enumerate(history):
+                if (row["step"], row.get("loss")) == (mark["step"], mark["loss"]):
+                    return history[index + 1 :]
+        return history
+
+    def move_to(self, row: Row) -> None:
+        if "loss" in row or "total_seconds" in row:
+            self._rows.append(row)
+
+    def save(self, is_all_written: bool = False) -> None:
+        if self._rows and (is_all_written or len(self._rows) == self._rows.maxlen):
+            row = self._rows[-1 if is_all_written else 0]
+            self._path.write_text(json.dumps({"step": row["step"], "loss": row.get("loss")}))
+
+
+class TensorBoard:
+    """Needs the package tensorboard. Steps that were rolled back are purged from the view."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        _require("tensorboard")
+        self._folder = Path(folder).expanduser().absolute()
+
+    def open(self, run_id: str, settings: dict[str, str], history: list[Row]) -> None:
+        from torch.utils.tensorboard.writer import SummaryWriter
+
+        self._bookmark = _Bookmark(self._folder, run_id)
+        rows = self._bookmark.unwritten(history)
+        first_new = step_of(rows[0]) if rows else step_of(history[-1]) + 1 if history else 0
+        self._writer = SummaryWriter(self._folder, purge_step=first_new)
+        for row in rows:
+            self.write(row)
+
+    def write(self, row: Row) -> None:
+        for name, value in row.items():
+            if name != "step" and value is not None:
+                self._writer.add_scalar(name, value, step_of(row))
+        self._bookmark.move_to(row)
+
+    def flush(self) -> None:
+        self._writer.flush()
+        self._bookmark.save()
+
+    def close(self) -> None:
+        self.flush()
+        self._writer.close()
+
+
+class Wandb:
+    """Needs the package wandb. `options` go to wandb.init, whose run gets the id of Outlast's."""
+
+    def __init__(self, project: str | None = None, **options: Any) -> None:
+        _require("wandb")
+        self._options = {"project": project, **options}
+
+    def open(self, run_id: str, settings: dict[str, str], history: list[Row]) -> None:
+        wandb, options = importlib.import_module("wandb"), self._options
+        config = settings | dict(options.get("config") or {})
+        self._run = wandb.init(**{"id": run_id, "resume": "allow", **options, "config": config})
+        # Its own step cannot go back, as ours does after a rollback.
+        self._run.define_metric("*", step_metric="step")
+        self._bookmark = _Bookmark(Path(self._run.dir).parents[1], run_id, _WANDB_BUFFERED_ROWS)
+        # On another machine than the last, only the server knows how far the run has been logged.
+        logged = self._run.summary.get("step", 0) if self._run.resumed else 0
+        for row in self._bookmark.unwritten(history):
+            if step_of(row) > logged:
+                self.write(row)
+
+    def write(self, row: Row) -> None:
+        self._run.log({name: value for name, value in row.items() if value is not None})
+        self._bookmark.move_to(row)
+
+    def flush(self) -> None:
+        self._bookmark.save()
+
+    def close(self) -> None:
+        self._run.finish()
+        self._bookmark.save(is_all_written=True)
+
+
+def _require(package: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise UsageError(f"this logger needs the package {package}.\nInstall it with: pip install {package}")

@@ -1,0 +1,1 @@
+"""A rank's set-up, and its link to whatever makes its plans."""

@@ -1,0 +1,148 @@
+"""A rank's line to whoever makes its plans: the agent, or under plain `python` the rank itself."""
+
+import contextlib
+import math
+import os
+import queue
+import signal
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE, Tether
+from ...ops.ipc.framing import Unframer
+from ...ops.ipc.messages import FromRank, Plan, Ready, Regroup, RegroupSoon, SaveNow, Share, ToRank, Uploaded
+from ...ops.ipc.rank_progress import Beacon, Phase
+
+_FIRST_PATIENCE_S = 600.0
+
+
+class Abandoned(Exception):
+    """A new generation has been called, so the work in hand is dropped."""
+
+
+class Link(ABC):
+    def __init__(self, beacon: Beacon, slot_fd: int, url: str, run_id: str) -> None:
+        self.beacon, self.slot_fd = beacon, slot_fd
+        self.url, self.run_id = url, run_id
+        self.slot_is_free = threading.Event()
+        self.snapshot_time = -math.inf
+        # Not 0 once the run is stopping.
+        self.exit_code = 0
+        self.pause_was_interrupted = False
+        self.handles_signals = False
+        self.regroup_is_requested = False
+        # A bound rank never abandons its work, because its peers may be inside torch's own collectives.
+        self.is_bound = False
+        # How long this rank waits in one collective.
+        self.patience_s = _FIRST_PATIENCE_S
+        self.is_main = False
+        self.frozen_digest = ""
+        self._snapshot_step = -1
+        self._save_requested_after = -math.inf
+        self._last_step_allowed = math.inf
+
+    @property
+    def save_is_requested(self) -> bool:
+        return self._save_requested_after >= self._snapshot_step
+
+    @property
+    def is_called_off(self) -> bool:
+        return self._last_step_allowed < math.inf
+
+    @contextlib.contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.leave(error)
+            raise
+
+    def interrupt_pause(self) -> None:
+        """Slow work in the loop's body would use up the grace period. It only looks, so it can be dropped."""
+        is_paused = self.beacon.phase is Phase.PAUSED and not self.is_bound
+        if self.exit_code and is_paused and not self.pause_was_interrupted:
+            self.pause_was_interrupted = True
+            raise SystemExit(self.exit_code)
+
+    def check(self) -> None:
+        if self.beacon.step > self._last_step_allowed and not self.is_bound:
+            raise Abandoned
+
+    def claim_slot(self, step: int) -> None:
+        """Until the snapshot of this step has been uploaded, or there is a new plan."""
+        self.slot_is_free.clear()
+        self.snapshot_time, self._snapshot_step = time.monotonic(), step
+
+    def hand_over(self, share: Share) -> None:
+        self.claim_slot(share.position.step)
+        self.send(share)
+
+    def _receive(self, message: ToRank) -> None:
+        match message:
+            case Plan():
+                self.is_main, self.frozen_digest = message.rank == 0, message.frozen_digest
+                self._last_step_allowed, self._snapshot_step = math.inf, -1
+                self._save_requested_after, self.regroup_is_requested = -math.inf, False
+                (self.slot_is_free.clear if message.uploading else self.slot_is_free.set)()
+            case Regroup():
+                self._last_step_allowed = min(self._last_step_allowed, message.after_step)
+                self.exit_code = message.exit_code
+                self.regroup_is_requested |= self.is_bound
+            case RegroupSoon():
+                self.regroup_is_requested = True
+            case SaveNow():
+                self._save_requested_after = message.last_step
+            case Uploaded():
+                self.frozen_digest = message.frozen_digest
+                self.slot_is_free.set()
+
+    @abstractmethod
+    def send(self, message: FromRank) -> None: ...
+
+    @abstractmethod
+    def next_plan(self, ready: Ready) -> Plan: ...
+
+    @abstractmethod
+    def on_signal(self, number: int) -> None:
+        """Runs inside a signal handler."""
+
+    def leave(self, error: BaseException | None) -> None:  # noqa: B027
+        """The loop is over, with this error if it raised."""
+
+
+class AgentLink(Link):
+    def __init__(self, tether: Tether) -> None:
+        super().__init__(
+            tether.beacon, tether.slot_fd, os.environ[RUN_URL_VARIABLE], os.environ[RUN_ID_VARIABLE]
+        )
+        self._tether = tether
+        self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, name="outlast-link", daemon=True).start()
+
+    def send(self, message: FromRank) -> None:
+        self._tether.send(message)
+
+    def next_plan(self, ready: Ready) -> Plan:
+        self.beacon.show(Phase.AWAITING_PLAN)
+        self.send(ready)
+        while True:
+            try:
+                return self._plans.get(timeout=0.05)
+            except queue.Empty:
+                self.beacon.show_alive()
+
+    def on_signal(self, number: int) -> None:
+        self.beacon.show_signal(number)
+        self.interrupt_pause()
+
+    def _listen(self) -> None:
+        unframer = Unframer(ToRank)
+        while data := self._tether.channel.recv(1 << 16):
+            for message in unframer.feed(data):
+                self._receive(message)
+                if isinstance(message, Plan):
+                    self._plans.put(message)
+                elif self.exit_code and self.handles_signals and self.beacon.phase is Phase.PAUSED:
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

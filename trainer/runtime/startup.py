@@ -1,0 +1,76 @@
+"""The first call of a training script: device, process group and seed."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from ...ops.errors import UsageError
+from ...ops.ipc.agent_channel import LAZY_GLOO_VARIABLE, tether
+from ...ops.ipc.messages import Plan
+from ..common.results import require_count
+from ..common.seeding import seed_all
+from .heap import keep_freed_memory
+
+_seed = 0
+
+
+def init(seed: int = 0) -> torch.device:
+    """Picks this rank's device, makes or adopts the default process group, and seeds all ranks alike.
+
+    Calling it again seeds again, and changes nothing else.
+    """
+    global _seed
+    _seed = require_count("seed", seed, least=0) % 2**64
+    device = _pick_device()
+    if tether() and "OMP_NUM_THREADS" not in os.environ:
+        # Several ranks get one thread each, and another thread count would give a lone rank other bits.
+        torch.set_num_threads(1)
+    if device.type == "cpu":
+        keep_freed_memory()
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if "MASTER_ADDR" in os.environ and "RANK" in os.environ:
+            dist.init_process_group(backend)
+        else:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    seed_all(_seed, device)
+    return device
+
+
+def run_seed() -> int:
+    return _seed
+
+
+def _pick_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # cuBLAS reads this at its first call, and is not deterministic without it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(
+            f"local rank {index} has no GPU: this node shows {count}.\n"
+            'Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def end_lazy_start() -> None:
+    """Groups made from here on include all ranks, and all must connect in the same way."""
+    os.environ.pop(LAZY_GLOO_VARIABLE, None)
+
+
+def renew_default_group(plan: Plan) -> None:
+    """Lets the code after the loop use collectives, although ranks came and went during it."""
+    host, port = plan.store
+    os.environ.update(
+        RANK=str(plan.rank), WORLD_SIZE=str(plan.world_size), MASTER_ADDR=host, MASTER_PORT=str(port)
+    )
+    if dist.is_initialized():
+        backend = dist.get_backend() if dist.get_backend() in ("gloo", "nccl") else dist.get_backend_config()
+        dist.destroy_process_group()
+        store = dist.PrefixStore(f"outlast-default/{plan.term}/{plan.generation}", dist.TCPStore(host, port))
+        dist.init_process_group(backend, store=store, rank=plan.rank, world_size=plan.world_size)

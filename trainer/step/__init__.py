@@ -1,0 +1,1 @@
+"""One step of a `Trainer`, up to its update."""

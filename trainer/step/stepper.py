@@ -1,0 +1,274 @@
+"""The first half of a step's transaction: every gradient is brought in and checked, and nothing changes."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+
+from ...ops.errors import UsageError
+from ...ops.ipc.messages import Effort
+from ...ops.ipc.rank_progress import Phase
+from ..common.results import unpack
+from ..common.seeding import Purpose, derive, seed_all
+from ..common.torch_private import version_of
+from ..data.feed import Assignment, Feed
+from ..data.streams import Mark
+from ..distributed.buffers import Buffers, enclosed, from_first_rank
+from ..distributed.group import Group
+from ..distributed.reducers import AllReducer, Enclosure, Reducer, TreeReducer, WrapperReducer
+from ..distributed.votes import Wishes, combined
+from ..distributed.wrappers import is_bound, reduced_by_wrappers
+from ..runtime.link import Link
+from ..state.optimizers import parameters_of
+from .precision import Precision
+from .stopwatch import Stopwatch
+
+LossFunction = Callable[[Any, Any], Any]
+
+
+class NotFinite(Exception):
+    """Every rank raises this at the same step."""
+
+    def __init__(self, message: str, suspects: tuple[int, ...]) -> None:
+        super().__init__(message)
+        self.suspects = suspects
+
+
+class ChangedInForward(UsageError):
+    pass
+
+
+class _Leaf(msgspec.Struct, array_like=True):
+    start: int
+    loss: float
+    weight: float
+    metrics: dict[str, float]
+    gradient_is_finite: bool
+
+
+class _Report(msgspec.Struct, array_like=True):
+    """What a rank tells the others beside its gradients."""
+
+    leaves: list[_Leaf]
+    used: bytes
+    is_finite: bool
+    wishes: Wishes
+    effort: Effort
+    marks: list[Mark]
+    gradients: Enclosure
+    buffers: bytes
+
+
+@dataclass
+class Update:
+    """A step that is agreed, and only has to be applied. Its gradient is on the parameters."""
+
+    loss: float
+    metrics: dict[str, float]
+    buffers: list[torch.Tensor]
+    loss_scale: float
+    wishes: Wishes
+    efforts: tuple[Effort, ...]
+    marks: list[Mark]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Computation:
+    """What a step computes."""
+
+    model: torch.nn.Module
+    optimizer: Any
+    loss: LossFunction
+    precision: Precision
+    exact: bool
+    seed: int
+    device: torch.device
+
+
+class Stepper:
+    def __init__(self, computation: Computation, feed: Feed, link: Link, stopwatch: Stopwatch) -> None:
+        self._it, self._feed, self._link, self._stopwatch = computation, feed, link, stopwatch
+        model = computation.model
+        # For a drill.
+        self.spoils_next_loss = False
+        # If set, the first micro-batch and its outputs are kept in `sample`.
+        self.keeps_sample = False
+        self.sample: tuple[Any, Any] | None = None
+        self.buffers = Buffers(model)
+        self._is_bound = is_bound(model)
+        own_reducer = TreeReducer if computation.exact else AllReducer
+        reduced = reduced_by_wrappers(model)
+        self._reducer = functools.partial(WrapperReducer, reduced) if reduced else own_reducer
+        self._all_parameters = list({*model.parameters(), *parameters_of(computation.optimizer)})
+        self._sizes_seen: set[int] = set()
+        self._reports = msgspec.msgpack.Decoder(_Report)
+
+    @property
+    def has_computed(self) -> bool:
+        return bool(self._sizes_seen)
+
+    def versions(self) -> list[int]:
+        return [version_of(parameter) for parameter in self._all_parameters]
+
+    def prepare(
+        self, work: Assignment, group: Group, careful: bool, wishes: Callable[[], Wishes], versions: list[int]
+    ) -> Update:
+        """`versions` are those of the parameters at the start of the step."""
+        scale = self._it.precision.scale
+        while True:
+            update, leaves = self._attempt(work, group, careful, wishes, versions, scale)
+            if update:
+                return update
+            bad_loss = [leaf for leaf in leaves if not math.isfinite(leaf.loss)]
+            if bad_loss or not (scale := self._it.precision.after_overflow(scale)):
+                suspects = bad_loss or [leaf for leaf in leaves if not leaf.gradient_is_finite]
+                message = (
+                    f"the loss is {bad_loss[0].loss}"
+                    if bad_loss
+                    else "the loss is finite but a gradient is not"
+                )
+                raise NotFinite(message, tuple(leaf.start for leaf in suspects))
+
+    def drop_gradients(self) -> None:
+        for parameter in self._all_parameters:
+            parameter.grad = None
+
+    def _attempt(
+        self,
+        work: Assignment,
+        group: Group,
+        careful: bool,
+        wishes: Callable[[], Wishes],
+        versions: list[int],
+        scale: float,
+    ) -> tuple[Update | None, list[_Leaf]]:
+        parameters = [each for each in parameters_of(self._it.optimizer) if each.requires_grad]
+        reducer = self._reducer(self._it.model, parameters, group)
+        self.drop_gradients()
+        started = time.perf_counter()
+        try:
+            leaves, buffers = self._compute(work, reducer, careful, scale, group.world_size)
+        except RuntimeError:
+            self._require_unchanged(versions)
+            raise
+        self._require_unchanged(versions)
+        used, is_finite = reducer.finish_locally()
+        own = [work.micro_batches[leaf] for leaf in work.own]
+        # In a bound model, computing includes waiting for peers.
+        effort = Effort(
+            sum(span.end - span.start for span in own) * (not self._is_bound), time.perf_counter() - started
+        )
+
+        bitmap = used.to_bytes(len(parameters) // 8 + 1)
+        enclosures = reducer.enclosure(len(work.micro_batches)), enclosed(group, buffers)
+        report = _Report(leaves, bitmap, is_finite, wishes(), effort, self._feed.take_marks(), *enclosures)
+        self._link.beacon.show(Phase.EXCHANGING)
+        with self._stopwatch.timing("exchange"):
+            reports = [
+                self._reports.decode(data) for data in group.gather_messages(msgspec.msgpack.encode(report))
+            ]
+            leaves, used = [leaf for report in reports for leaf in report.leaves], 0
+            for report in reports:
+                used |= int.from_bytes(report.used)
+            weight, samples = math.fsum(leaf.weight for leaf in leaves), work.batch.end - work.batch.start
+            factor = (samples / weight if weight else 1) / scale
+            is_finite = reducer.exchange(
+                len(work.micro_batches), used, factor, [r.gradients for r in reports]
+            )
+            buffers = from_first_rank(group, buffers, reports[0].buffers)
+        if not (
+            is_finite
+            and all(r.is_finite for r in reports)
+            and all(math.isfinite(each.loss) for each in leaves)
+        ):
+            return None, leaves
+        names = dict.fromkeys(name for leaf in leaves for name in leaf.metrics)
+        return Update(
+            loss=_mean([(leaf.loss, leaf.weight) for leaf in leaves]),
+            metrics={
+                name: _mean([(leaf.metrics[name], leaf.weight) for leaf in leaves if name in leaf.metrics])
+                for name in names
+            },
+            buffers=buffers,
+            loss_scale=scale,
+            wishes=combined(report.wishes for report in reports),
+            efforts=tuple(report.effort for report in reports),
+            marks=[mark for report in reports for mark in report.marks],
+        ), leaves
+
+    def _compute(
+        self, work: Assignment, reducer: Reducer, careful: bool, scale: float, world_size: int
+    ) -> tuple[list[_Leaf], list[torch.Tensor]]:
+        it, beacon, timing = self._it, self._link.beacon, self._stopwatch.timing
+        samples = work.batch.end - work.batch.start
+        before = after = self.buffers.copy()
+        turns, results = work.turns(world_size if self._is_bound else None), []
+        for turn, (leaf, span) in enumerate(turns, 1):
+            self._link.check()
+            size = span.end - span.start
+            warm = size in self._sizes_seen
+            beacon.show(Phase.LOADING if warm else Phase.WARMING_UP)
+            with timing("data"):
+                batch = self._feed.get(span, is_expected=leaf is not None)
+            beacon.show(Phase.COMPUTING if warm else Phase.WARMING_UP)
+            seed_all(derive(it.seed, Purpose.MICRO_BATCH, span.start), it.device)
+            try:
+                with torch.enable_grad(), reducer.computing(is_last=turn == len(turns)):
+                    with timing("forward"), it.precision.autocast():
+                        value, weight, metrics = self._forward(
+                            batch, size, keeps=self.keeps_sample and leaf == 0
+                        )
+                    weight *= leaf is not None
+                    # A mean over nothing counts for nothing. A constant NaN is a fault, not a crash.
+                    if self._is_bound or (weight and (value.requires_grad or value.isfinite())):
+                        with timing("backward"):
+                            value.backward(torch.full_like(value, weight / samples * scale * reducer.factor))
+                if leaf == 0:
+                    after = self.buffers.copy()
+            finally:
+                self.buffers.assign(before)
+            results.append((span.start, value.detach(), weight, metrics, reducer.take(leaf, careful)))
+            self._sizes_seen.add(size)
+            del batch, value
+        # Read only now, because each read waits for the device.
+        leaves = [
+            _Leaf(start, float(value), weight, {name: float(item) for name, item in metrics.items()}, finite)
+            for start, value, weight, metrics, finite in results
+        ]
+        return [leaf for leaf in leaves if leaf.weight], after
+
+    def _forward(self, batch: Any, size: int, keeps: bool) -> tuple[torch.Tensor, float, dict[str, Any]]:
+        model, outputs = self._it.model, []
+        hook = model.register_forward_hook(lambda _, __, output: outputs.append(output)) if keeps else None
+        try:
+            result = self._it.loss(model, batch)
+        finally:
+            if hook:
+                hook.remove()
+        value, weight, metrics = unpack(result, size)
+        if keeps:
+            self.sample = (batch, outputs[0] if outputs else None)
+        if self.spoils_next_loss:
+            value, self.spoils_next_loss = value * math.nan, False
+        # A scaled gradient would overflow a half-precision loss at once.
+        return value.float() if self._it.precision.is_scaled else value, weight, metrics
+
+    def _require_unchanged(self, versions: list[int]) -> None:
+        changed = {p for p, was in zip(self._all_parameters, versions, strict=True) if version_of(p) != was}
+        if changed and not self._is_bound:
+            names = [name for name, parameter in self._it.model.named_parameters() if parameter in changed]
+            raise ChangedInForward(
+                f"the forward pass or a before_step hook changed the parameter {', '.join(names[:3])} "
+                "in place.\nRanks would drift apart. Change parameters in an after_update hook instead."
+            )
+
+
+def _mean(weighted: list[tuple[float, float]]) -> float:
+    # The leaves come in the same order on every rank and at every world size.
+    total = sum(weight for _, weight in weighted)
+    return sum(value * weight for value, weight in weighted) / total if total else 0.0

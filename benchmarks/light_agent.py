@@ -16,22 +16,22 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from outlast.daemon.agent.stopping import Signals
-from outlast.daemon.agent.supervisor import Supervisor, Verdict
-from outlast.daemon.agent.uplink import Uplink, Way
+from outlast.daemon.agent.supervisor import Supervisor, TickResult
+from outlast.daemon.agent.uplink import Uplink
 from outlast.daemon.control.run_state import Rules
 from outlast.daemon.health.cgroup import Cgroup
-from outlast.daemon.health.memory import MemoryWatch
-from outlast.daemon.health.monitor import Watch
+from outlast.daemon.health.memory import MemoryMonitor
+from outlast.daemon.health.monitor import HealthMonitor
 from outlast.daemon.health.reporter import Reporter
-from outlast.daemon.net.discovery import JournalSeeker
-from outlast.daemon.net.handshake import Door
+from outlast.daemon.net.discovery import JournalDiscovery
+from outlast.daemon.net.handshake import HandshakeServer
 from outlast.daemon.settings import Command, Pool, Settings, Timeouts
 from outlast.daemon.workers.forkserver import Launch
 from outlast.daemon.workers.node import Node
 from outlast.daemon.workers.output import Output
 from outlast.ops.ipc import messages as m
 from outlast.ops.ipc.framing import Unframer, frame
-from outlast.ops.ipc.rank_progress import Beacon, Phase
+from outlast.ops.ipc.rank_progress import Phase, RankProgress
 from outlast.ops.telemetry.endpoints import listen
 from outlast.ops.telemetry.logs import Log
 from outlast.storage.backends.s3 import S3Store
@@ -48,17 +48,17 @@ def stamp(kind: str, step: int = 0, world_size: int = 0) -> None:
     os.write(_stamps, f"{time.monotonic()} {os.getpid()} {kind} {step} {world_size} 0\n".encode())
 
 
-def be_rank(channel: socket.socket, beacon: Beacon) -> None:
+def be_rank(channel: socket.socket, progress: RankProgress) -> None:
     """It does one step in each generation, which takes no time."""
     hello = m.Hello(identity={"": ""}, target="", total_steps=1, micro_size=1, save_every=1, lockstep=False)
     channel.sendall(frame(hello) + frame(m.Ready(position=None, served_step=-1)))
     unframer, training_at = Unframer(m.ToRank), None
-    beacon.show(Phase.PAUSED)
+    progress.show(Phase.PAUSED)
     while data := channel.recv(1 << 16):
         for message in unframer.feed(data):
             if isinstance(message, m.Plan) and message.action == "train":
                 training_at = replace(message.position, step=message.position.step + 1)
-                beacon.show(Phase.PAUSED, training_at.step + 1)
+                progress.show(Phase.PAUSED, training_at.step + 1)
                 stamp("step", training_at.step, message.world_size)
                 if message.rank == 0:
                     channel.sendall(frame(m.StepDone(training_at.step, {"step": training_at.step}, (), 0)))
@@ -87,7 +87,7 @@ class LightLauncher:
             for fd in set(map(int, os.listdir("/proc/self/fd"))) - {*fds[:2], _stamps, 1, 2}:
                 with contextlib.suppress(OSError):
                     os.close(fd)
-            be_rank(socket.socket(fileno=fds[0]), Beacon(fds[1]))
+            be_rank(socket.socket(fileno=fds[0]), RankProgress(fds[1]))
 
         return _fork(rank)
 
@@ -108,18 +108,19 @@ def be_agent() -> None:
         timeouts=Timeouts(heartbeat_s=60),
         monitor_interval_s=1,
     )
-    store, door = _counted(open_store(settings.run_url)), listen(_HOST, 0, "")
-    me, log, memory = new_peer(_HOST, door.getsockname()[1]), Log(), MemoryWatch(None, Cgroup(None))
-    reporter, signals = Reporter(me.name, log, listen(_HOST, 0, ""), memory), Signals(())
+    store, handshakes = _counted(open_store(settings.run_url)), listen(_HOST, 0, "")
+    me, log, memory = new_peer(_HOST, handshakes.getsockname()[1]), Log(), MemoryMonitor(None, Cgroup(None))
+    reporter, signals = Reporter(me.name, log, None, memory.measure), Signals(())
     launcher: Any = LightLauncher()
     node = Node(1, launcher, Output(settings.output, "", log.terminal, lambda: False))
-    way = Way(Door(me.id, {}, door), JournalSeeker(settings, store, me, {}, reporter.warn))
-    uplink, watch = Uplink(settings, way, reporter, node.wake), Watch(settings.timeouts, node, memory)
-    supervisor = Supervisor(settings, me, store, node, uplink, watch, reporter, signals)
+    discovery = JournalDiscovery(settings, store, me, {}, reporter.warn)
+    uplink = Uplink(settings, HandshakeServer(me.id, {}, handshakes), discovery, reporter, node.wake)
+    health = HealthMonitor(settings.timeouts, node, memory)
+    supervisor = Supervisor(settings, me, store, node, uplink, health, reporter, signals)
     stamp("started")
     while start := supervisor.await_start(0):
         supervisor.launches.start({0: {"RANK": str(start.first_rank)}}, is_late=start.store is None)
-        while supervisor.tick() is Verdict.GO_ON:
+        while supervisor.tick() is TickResult.GO_ON:
             pass
 
 

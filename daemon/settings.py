@@ -45,7 +45,7 @@ class Timeouts:
         return min(HEARTBEAT_EVERY_S, self.heartbeat_s / 4)
 
     @property
-    def pulse_s(self) -> float:
+    def status_s(self) -> float:
         """Between two agents' signs of life."""
         return min(0.5, self.heartbeat_s / 10)
 

@@ -30,7 +30,7 @@ class UsageError(OutlastError):
     exit_code = ExitCode.USAGE
 
 
-class Occupied(UsageError):
+class RunInUse(UsageError):
     """The run is held by a job that this node cannot join."""
 
 

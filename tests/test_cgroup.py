@@ -1,7 +1,7 @@
 import pytest
 
 from outlast.daemon.health.cgroup import Cgroup
-from outlast.daemon.health.memory import MemoryWatch
+from outlast.daemon.health.memory import MemoryMonitor
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ def test_the_default_memory_limit_is_just_under_the_containers(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert Cgroup(tmp_path).used_bytes() == 960
-    assert MemoryWatch(None, Cgroup(tmp_path)).limit_bytes == 950
+    assert MemoryMonitor(None, Cgroup(tmp_path)).limit_bytes == 950
     for name, unlimited in (("memory.max", "max"), ("memory.limit_in_bytes", "9223372036854771712")):
         (tmp_path / name).write_text(unlimited)
-    assert MemoryWatch(None, Cgroup(tmp_path)).limit_bytes is None
+    assert MemoryMonitor(None, Cgroup(tmp_path)).limit_bytes is None

@@ -20,7 +20,7 @@ from outlast.cli.commands import run
 from outlast.cli.common.parsing import Parser
 from outlast.cli.launch import run_flags
 from outlast.daemon.net import protocol
-from outlast.daemon.net.message_socket import Line
+from outlast.daemon.net.message_socket import MessageSocket
 from outlast.ops import OutlastError
 from outlast.ops.ipc import messages
 from outlast.ops.ipc.framing import frame
@@ -152,14 +152,16 @@ def test_the_codec_gives_a_value_or_a_value_error(tree):
 
 POSITION = messages.Position(0, 1, 2)
 MESSAGES = [
-    protocol.Said(0, messages.Ready(position=POSITION, served_step=1, skips=(messages.Span(1, 2),))),
-    protocol.Said(0, messages.StepDone(1, {"step": 1, "loss": 0.5}, (messages.Effort(1, 1.0),), 0.0)),
-    protocol.Failed(0, messages.Trouble(kind="crash", step=1, message="")),
+    protocol.RankMessage(0, messages.Ready(position=POSITION, served_step=1, skips=(messages.Span(1, 2),))),
+    protocol.RankMessage(
+        0, messages.StepDone(1, {"step": 1, "loss": 0.5}, (messages.ComputeTime(1, 1.0),), 0.0)
+    ),
+    protocol.Failed(0, messages.Fault(kind="crash", step=1, message="")),
     protocol.Peers((Peer("a", "b", "c", 1),)),
-    protocol.Tell(
+    protocol.SendToRank(
         0, messages.Plan(run_id="", term=1, generation=1, world_size=1, position=POSITION, action="train")
     ),
-    protocol.Outlook(),
+    protocol.JobStatus(),
 ]
 
 
@@ -169,7 +171,7 @@ def test_a_line_delivers_what_came_before_a_bad_message_and_then_closes(data, me
     body = msgspec.msgpack.encode(mutate(data, msgspec.msgpack.decode(frame(message)[4:])))
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        line = Line(ours, protocol.FromNode | protocol.ToNode, max_bytes=4096)
+        line = MessageSocket(ours, protocol.FromNode | protocol.ToNode, max_bytes=4096)
         theirs.sendall(frame(message) + len(body).to_bytes(4, "little") + body + noise + b"\xff" * 5000)
         assert line.receive()[0] == message
         assert line.is_garbled and not line.is_open

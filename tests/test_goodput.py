@@ -4,50 +4,50 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.daemon.control.goodput import Accountant
+from outlast.daemon.control.goodput import GoodputTracker
 from outlast.ops.schema.tally import Tally
 
 
 class Books:
     """An accountant with a clock that only `wait` moves."""
 
-    def __init__(self, culprit="startup", **tally):
+    def __init__(self, losing_to="startup", **tally):
         self.now = 0
-        self.accountant = Accountant(Tally(time=time.time() + 60, **tally), culprit, lambda: self.now)
+        self.goodput = GoodputTracker(Tally(time=time.time() + 60, **tally), losing_to, lambda: self.now)
 
     def wait(self, seconds, is_waiting=False):
         self.now += seconds
-        self.accountant.advance(is_waiting)
+        self.goodput.advance(is_waiting)
 
     def train(self, *steps, stall_s=0):
-        self.accountant.resume()
+        self.goodput.resume()
         for step in steps:
             self.wait(2 + stall_s)
-            self.accountant.step_done(step, stall_s=stall_s)
+            self.goodput.step_done(step, stall_s=stall_s)
 
 
 def test_each_second_goes_to_what_it_was_spent_on():
     books = Books()
-    accountant = books.accountant
+    goodput = books.goodput
     books.wait(8)
     books.train(1, 2, 3)
     books.train(4, stall_s=1)
     books.wait(30)
-    accountant.blame("hang")
+    goodput.lose_time_to("hang")
     books.wait(3)
     books.train(3, 4, 5)
     books.wait(7)
-    accountant.validated(5)
-    accountant.blame("preempted")
+    goodput.validated(5)
+    goodput.lose_time_to("preempted")
     books.wait(2)
-    accountant.step_done(6)  # The step in flight is no sign that the run has recovered.
+    goodput.step_done(6)  # The step in flight is no sign that the run has recovered.
     books.wait(100, is_waiting=True)
     books.wait(5)
     books.train(7)
     books.wait(4)
-    accountant.close()
+    goodput.close()
 
-    tally = accountant.tally
+    tally = goodput.tally
     lost = {"startup": 10, "checkpoint": 1, "hang": 37, "waiting": 100, "preempted": 5, "shutdown": 4}
     assert (tally.lost_s, tally.useful_s) == (lost, 6 * 2 + 7)
     assert (tally.steps, tally.steps_redone) == (9, 2)
@@ -55,22 +55,22 @@ def test_each_second_goes_to_what_it_was_spent_on():
 
 def test_a_new_term_charges_the_gap_but_not_the_steps_that_were_done_in_it():
     earlier = Tally(time=time.time() - 50, useful_s=20, furthest_step=10, step_s=2)
-    accountant = Accountant(earlier, "node_lost", lambda: 0)
-    accountant.step_done(13)
-    assert accountant.tally.useful_s == pytest.approx(26)
-    assert accountant.tally.lost_s == {"node_lost": pytest.approx(50 - 6, abs=5)}
-    assert accountant.culprit == "node_lost"
+    goodput = GoodputTracker(earlier, "node_lost", lambda: 0)
+    goodput.step_done(13)
+    assert goodput.tally.useful_s == pytest.approx(26)
+    assert goodput.tally.lost_s == {"node_lost": pytest.approx(50 - 6, abs=5)}
+    assert goodput.losing_to == "node_lost"
 
 
 def test_a_fault_while_a_rollback_is_made_up_for_is_charged_only_its_own_time():
     books = Books("preempted", furthest_step=50, step_s=2)
-    books.accountant.undone_step = 50
+    books.goodput.undone_step = 50
     books.wait(7)
     books.train(*range(1, 11))
-    books.accountant.blame("crash")
+    books.goodput.lose_time_to("crash")
     books.wait(3)
     books.train(*range(11, 52))
-    assert books.accountant.tally.lost_s == {"preempted": 7, "crash": 3, "rollback": 100}
+    assert books.goodput.tally.lost_s == {"preempted": 7, "crash": 3, "rollback": 100}
 
 
 @given(
@@ -78,17 +78,17 @@ def test_a_fault_while_a_rollback_is_made_up_for_is_charged_only_its_own_time():
 )
 def test_no_figure_falls_and_no_second_is_lost_or_counted_twice(happenings):
     books = Books()
-    accountant = books.accountant
+    goodput = books.goodput
     for what, number in happenings:
-        before = accountant.tally
+        before = goodput.tally
         books.wait(number, is_waiting=what == "wait")
         {
-            "blame": lambda _: accountant.blame("crash"),
-            "step": lambda step: accountant.step_done(step, stall_s=step % 3),
-            "validate": accountant.validated,
-        }.get(what, lambda _: accountant.resume())(number)
-        after = accountant.tally
+            "blame": lambda _: goodput.lose_time_to("crash"),
+            "step": lambda step: goodput.step_done(step, stall_s=step % 3),
+            "validate": goodput.validated,
+        }.get(what, lambda _: goodput.resume())(number)
+        after = goodput.tally
         assert after.useful_s >= before.useful_s
         assert all(after.lost_s[cause] >= seconds for cause, seconds in before.lost_s.items())
-    accountant.close()
-    assert accountant.tally.total_s == pytest.approx(books.now)
+    goodput.close()
+    assert goodput.tally.total_s == pytest.approx(books.now)

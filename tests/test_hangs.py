@@ -1,16 +1,16 @@
 """The hang watch's decisions, on a clock of the test's own."""
 
 from outlast.daemon.coordinator.deadlock import find_deadlock
-from outlast.daemon.health.hangs import HangWatch
+from outlast.daemon.health.hangs import HangDetector
 from outlast.daemon.settings import Timeouts
-from outlast.ops.ipc.rank_progress import Beacon, Phase
+from outlast.ops.ipc.rank_progress import Phase, RankProgress
 
 
 class Rank:
     def __init__(self, number, phase):
-        self.number, self.in_world, self.beacon = number, number, Beacon()
+        self.number, self.in_world, self.progress = number, number, RankProgress()
         self.hello = None
-        self.beacon.show(phase, step=7)
+        self.progress.show(phase, step=7)
 
     def is_stopped(self):
         return False
@@ -22,8 +22,8 @@ class Rank:
 def first_blamed(watch, ranks, seconds):
     for now in seconds:
         for rank in ranks:
-            if rank.beacon.phase is Phase.AWAITING_PEERS:
-                rank.beacon.show_alive()
+            if rank.progress.phase is Phase.AWAITING_PEERS:
+                rank.progress.show_alive()
         if found := watch.look(ranks, now, uses_trainer=True, all_present=True):
             return found[0], now
         if found := watch.stuck and find_deadlock(watch.stuck):
@@ -32,12 +32,12 @@ def first_blamed(watch, ranks, seconds):
 
 
 def test_a_rank_that_waited_for_a_hung_one_gets_time_to_regroup():
-    watch = HangWatch(Timeouts(step_s=10), now=0)
+    watch = HangDetector(Timeouts(step_s=10), now=0)
     waiting, hung = Rank(0, Phase.AWAITING_PEERS), Rank(1, Phase.COMPUTING)
     assert first_blamed(watch, [waiting, hung], range(30)) == (hung, 11)
     assert first_blamed(watch, [waiting], range(12, 30)) == (waiting, 21)
 
 
 def test_time_that_the_agent_itself_spent_frozen_is_not_held_against_a_rank():
-    watch, rank = HangWatch(Timeouts(step_s=10), now=0), Rank(0, Phase.COMPUTING)
+    watch, rank = HangDetector(Timeouts(step_s=10), now=0), Rank(0, Phase.COMPUTING)
     assert first_blamed(watch, [rank], [0, 1, 500, 501]) is None

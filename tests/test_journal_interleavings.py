@@ -12,7 +12,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from outlast.daemon.control.election import Election, NoEntry
+from outlast.daemon.control.election import Election, HandshakeFailure
 from outlast.daemon.control.run_state import Rules
 from outlast.ops.ipc.messages import Contents, Position
 from outlast.storage import Journal, Run, StorageError, Store
@@ -89,7 +89,7 @@ class Writer:
 
     def _live(self):
         rules = Rules(script="train.py", retention=Retention())
-        election = Election(self, self.peer, rules, "job", EXPIRY_S, self._knock, self._pool.clock)
+        election = Election(self, self.peer, rules, "job", EXPIRY_S, self._handshake, self._pool.clock)
         try:
             while True:
                 found = persistently(election.look)
@@ -104,13 +104,13 @@ class Writer:
         self.term = None
         self._stops.put(False)
 
-    def _knock(self, record):
+    def _handshake(self, record):
         other = self._pool.writer_of(record.coordinator)
         if self.is_cut_off or other.is_cut_off or other.is_paused:
-            return NoEntry.SILENT
+            return HandshakeFailure.SILENT
         if not other.is_alive:
-            return NoEntry.REFUSED
-        return "a line" if other.term == record.term else NoEntry.SILENT
+            return HandshakeFailure.REFUSED
+        return "a line" if other.term == record.term else HandshakeFailure.SILENT
 
     def _coordinate(self, run):
         self.term = run.record.term

@@ -235,7 +235,7 @@ def test_the_world_size_divides_what_the_script_asks_for(cluster):
 
 def test_fifty_regroups_leak_nothing(cluster):
     flags = ["--max-restarts=99", "--heartbeat-timeout=3s", "--rdzv-conf=last_call_timeout=60"]
-    job = cluster("2:3", *flags, pace_s=0.01, patience_s=10)
+    job = cluster("2:3", *flags, pace_s=0.01, collective_timeout_s=10)
     steady = job.add("--node-rank=0")
     job.wait_for_event("elected")
     victims = [job.add("--node-rank=1"), job.add("--node-rank=2")]

@@ -45,14 +45,14 @@ def test_it_holds_what_one_taken_between_the_steps_holds(make, monkeypatch, set_
     def train(url):
         def loss(model, batch):
             value = mean_square(model, batch)
-            if trainer._replica._snapshotter.is_copying:
+            if trainer._session._snapshotter.is_copying:
                 may_fill.set()
                 has_filled.wait()
             return value
 
         set_up(trainer := make(url=url, net=net, loss=loss, data={"micro_size": 8, "drop_last": True}))
         for _ in trainer.steps(14):
-            assert not trainer._replica._snapshotter.is_copying, "the body may borrow the weights"
+            assert not trainer._session._snapshotter.is_copying, "the body may borrow the weights"
             may_fill.clear()
             has_filled.clear()
         assert saved_steps(trainer.url) == [5, 10, 14]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from outlast.daemon.control.fault_policy import Limits, decide
 from outlast.ops.errors import GaveUp
-from outlast.ops.ipc.messages import Trouble
+from outlast.ops.ipc.messages import Fault
 from outlast.ops.quantities import parse_duration, parse_size
 from outlast.ops.redaction import redact
 from outlast.ops.schema.stored import CheckpointRef, Span
@@ -158,10 +158,8 @@ def test_any_faults_that_repeat_at_one_step_end_in_giving_up(kinds, splittable):
         for kind in kinds * 60:
             start = max([200, *(skip.end for skip in record.skips)])
             split_from = 26 if splittable else None
-            trouble = Trouble(
-                kind=kind, step=26, message="", batch=Span(start, start + 8), split_from=split_from
-            )
-            record = decide(record, trouble, Limits(3, 8), list(record.checkpoints)).record
+            fault = Fault(kind=kind, step=26, message="", batch=Span(start, start + 8), split_from=split_from)
+            record = decide(record, fault, Limits(3, 8), list(record.checkpoints)).record
             assert record.checkpoints
             assert all(skip.start >= record.checkpoints[-1].cursor for skip in record.skips)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from outlast.daemon.coordinator.placement import choose, cut_off
 from outlast.daemon.coordinator.stragglers import STEPS_IN_A_ROW, Stragglers
 from outlast.daemon.settings import Pool
-from outlast.ops.ipc.messages import Effort
+from outlast.ops.ipc.messages import ComputeTime
 
 
 @given(st.lists(st.integers(1, 4), max_size=7), st.integers(1, 3), st.integers(0, 3), st.integers(1, 24))
@@ -36,9 +36,9 @@ def test_a_straggler_is_judged_by_its_time_for_a_sample_over_several_steps():
     events = []
     stragglers = Stragglers(lambda kind, step, **details: events.append((kind, step, details["node"])))
     stragglers.start_generation(["busy", "usual", "slow", "idle"])
-    even = [Effort(32, 0.4), Effort(8, 0.1), Effort(8, 0.1), Effort(0, 0.0)]
-    uneven = [*even[:2], Effort(8, 0.3), even[3]]
+    even = [ComputeTime(32, 0.4), ComputeTime(8, 0.1), ComputeTime(8, 0.1), ComputeTime(0, 0.0)]
+    uneven = [*even[:2], ComputeTime(8, 0.3), even[3]]
     almost = [*[uneven] * (STEPS_IN_A_ROW - 1), even]
-    for step, efforts in enumerate([*almost, *[uneven] * 15, *[even] * 15], 1):
-        stragglers.hear(step, efforts)
+    for step, compute_times in enumerate([*almost, *[uneven] * 15, *[even] * 15], 1):
+        stragglers.hear(step, compute_times)
     assert events == [("straggler", 20, "slow"), ("straggler_recovered", 35, "slow")]

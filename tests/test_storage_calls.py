@@ -12,8 +12,8 @@ import pytest
 
 from outlast.cli.commands.rollback import _roll_back
 from outlast.cli.common.requests import ask, new_request
-from outlast.daemon.control.committer import Scribe
-from outlast.daemon.control.run_state import Ledger, Rules
+from outlast.daemon.control.committer import Committer
+from outlast.daemon.control.run_state import Rules, RunState
 from outlast.ops.ipc.messages import Contents, Extent, Hello, Position, Share
 from outlast.ops.schema.stored import TensorEntry
 from outlast.storage import Journal, Run, StorageError, Store
@@ -24,7 +24,7 @@ from outlast.storage.checkpoint.slot import new_slot
 from outlast.storage.run import journal
 from outlast.storage.run.eventlog import EventLog, read_events
 from outlast.storage.run.record import Retention
-from outlast.storage.run.status import standing_of
+from outlast.storage.run.status import status_of
 
 HELLO = Hello(identity={}, target="", total_steps=9, micro_size=1, save_every=1, lockstep=False)
 
@@ -59,13 +59,13 @@ class Writer:
         self.run = Run.open(store, "train.py")
         rules = Rules(script="train.py", retention=Retention(keep_last=2))
         events = EventLog(store, self.run.record.term)
-        self.ledger = Ledger(self.run, rules, lambda kind, step, **_: events.add(event(kind, step)))
-        self.ledger.greet(HELLO)
-        self.scribe = Scribe(self.ledger, events)
+        self.run_state = RunState(self.run, rules, lambda kind, step, **_: events.add(event(kind, step)))
+        self.run_state.accept_hello(HELLO)
+        self.committer = Committer(self.run_state, events)
 
     def save(self, step):
         """With frozen parameters that are new to every other checkpoint."""
-        frozen = {"w": TensorEntry("U8", (0,), ())} if self.ledger.frozen_digest != f"{step // 2}" else {}
+        frozen = {"w": TensorEntry("U8", (0,), ())} if self.run_state.frozen_digest != f"{step // 2}" else {}
         names = ["0.safetensors", "1.safetensors", *["frozen-0.safetensors"] * len(frozen)]
         share = Share(
             position=Position(self.run.record.timeline, step, step),
@@ -76,8 +76,8 @@ class Writer:
         )
         with open(new_slot(), "wb", buffering=0) as slot:
             slot.write(bytes([step]))
-            self.scribe.save(share, slot.fileno())
-        self.scribe.catch_up()
+            self.committer.save(share, slot.fileno())
+        self.committer.catch_up()
 
 
 def event(kind, step):
@@ -89,13 +89,13 @@ def story(store, confirm):
     writer = Writer(store)
     writer.save(3)
     confirm(1)
-    writer.ledger.roll_back("live", 2, from_step=3)
-    writer.scribe.journal().result()
+    writer.run_state.roll_back("live", 2, from_step=3)
+    writer.committer.journal().result()
     confirm(2)
     writer.save(4)
     confirm(3)
-    writer.ledger.close(0, 4, "stopped")
-    writer.scribe.journal().result()
+    writer.run_state.close(0, 4, "stopped")
+    writer.committer.journal().result()
     ask(store, new_request("rollback", 2), lambda record: _roll_back(2, record), timeout_s=60)
     confirm(4)
 
@@ -142,7 +142,7 @@ def test_the_run_opens_whole_whichever_call_is_struck(tmp_path, monkeypatch, str
         reached.add(STATES.index(state))
         for ref in record.checkpoints:
             verify(intact, ref)
-        assert standing_of(intact)["checkpoint_step"] == state[1][-1]
+        assert status_of(intact)["checkpoint_step"] == state[1][-1]
         assert "warning" not in [each["kind"] for each in read_events(intact)]
 
         (heir := Writer(intact)).save(5)

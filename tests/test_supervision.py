@@ -188,7 +188,7 @@ def test_giving_up_on_a_hang_ends_with_its_stack(node):
 
 
 def test_ranks_that_wait_past_their_patience_regroup_with_no_fault(node, undisturbed):
-    job = node.run(ranks=3, patience_s=1, faults=[fault("dawdle", 12)]).finish()
+    job = node.run(ranks=3, collective_timeout_s=1, faults=[fault("dawdle", 12)]).finish()
     assert not job.faults and len(job.events("rank_started")) == 3
     assert max(step["generation"] for step in job.said("step")) > job.said("step")[0]["generation"]
     assert job.weights == undisturbed().weights

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...ops.errors import UsageError
 from ...storage import open_store
 from ..common.parsing import Parser
-from ..reports import page_of, story_of
+from ..reports import page_of, report_data_of
 
 
 def main(parser: Parser, argv: list[str]) -> int:
@@ -15,10 +15,10 @@ def main(parser: Parser, argv: list[str]) -> int:
         "-o", "--output", metavar="FILE", help="or - for stdout (default: outlast-report-RUN_ID.html)"
     )
     options = parser.parse_args(argv)
-    story = story_of(open_store(options.url))
-    run_id = "".join(filter(str.isalnum, story.standing["run_id"]))
+    report = report_data_of(open_store(options.url))
+    run_id = "".join(filter(str.isalnum, report.status["run_id"]))
     path = Path(options.output or f"outlast-report-{run_id}.html").expanduser()
-    page = page_of(story)
+    page = page_of(report)
     if options.output == "-":
         sys.stdout.buffer.write(page.encode(errors="replace"))
         return 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...ops.quantities import format_duration, parse_duration
 from ...storage import StorageError, Store, open_store
-from ...storage.run.status import standing_of
+from ...storage.run.status import status_of
 from ..common.parsing import Parser, one_line, print_json, typed
 
 _ENDED = ("finished", "stopped", "failed", "interrupted")
@@ -25,7 +25,7 @@ def main(parser: Parser, argv: list[str]) -> int:
     )
     options = parser.parse_args(argv)
     store = open_store(options.url)
-    status = standing_of(store)
+    status = status_of(store)
     if not options.watch:
         print_json(status) if options.json else print(_text(status))
     elif options.json or not sys.stdout.isatty():
@@ -42,7 +42,7 @@ def _watched(store: Store, status: dict[str, Any], interval_s: float) -> Iterato
     while status["status"] not in _ENDED:
         time.sleep(interval_s)
         try:
-            status = standing_of(store)
+            status = status_of(store)
         except StorageError as error:
             status = status | {"error": str(error)}
         yield status

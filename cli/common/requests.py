@@ -52,7 +52,7 @@ def ask(
     store: Store, request: Request, edit: Callable[[RunRecord], Edit], timeout_s: float
 ) -> tuple[RunRecord, Holder]:
     """Returns the record once the request is carried out, by the run's coordinator or else by `edit`."""
-    deadline, pulse = time.monotonic() + timeout_s, _Pulse(store)
+    deadline, pulse = time.monotonic() + timeout_s, _NodeStatus(store)
     asked_term: int | None = None
     try:
         while time.monotonic() < deadline:
@@ -108,7 +108,7 @@ def _edited(
     return record
 
 
-class _Pulse:
+class _NodeStatus:
     """Times the coordinator's silence by this machine's clock."""
 
     def __init__(self, store: Store) -> None:

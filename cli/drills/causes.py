@@ -5,22 +5,22 @@ from ..common.parsing import one_line
 from .history import Moment, differing
 
 
-def explain(calm: Moment, stormy: Moment, has_trainer: bool, decisions: list[Event]) -> str:
-    first, *others = differing(calm, stormy) or ["the list of tensors"]
-    where = f"at step {calm.step}" if has_trainer or not stormy.after else f"after step {calm.step - 1}"
+def explain(calm: Moment, faulted: Moment, has_trainer: bool, decisions: list[Event]) -> str:
+    first, *others = differing(calm, faulted) or ["the list of tensors"]
+    where = f"at step {calm.step}" if has_trainer or not faulted.after else f"after step {calm.step - 1}"
     more = f" and {len(others)} more" if others else ""
-    after = f", after the fault {stormy.after}" if stormy.after else ", before any fault"
-    cause = _likely_cause(calm, stormy, has_trainer, decisions)
+    after = f", after the fault {faulted.after}" if faulted.after else ", before any fault"
+    cause = _likely_cause(calm, faulted, has_trainer, decisions)
     return f"They first differ {where}{after}, in {one_line(first)}{more}.\nThe likely cause: {cause}"
 
 
-def _likely_cause(calm: Moment, stormy: Moment, has_trainer: bool, decisions: list[Event]) -> str:
-    if decision := next((event for event in decisions if event["step"] == stormy.step), None):
+def _likely_cause(calm: Moment, faulted: Moment, has_trainer: bool, decisions: list[Event]) -> str:
+    if decision := next((event for event in decisions if event["step"] == faulted.step), None):
         what = (
             "skipped a batch that was not finite" if decision["kind"] == "skip" else "split the micro-batch"
         )
         return f"Outlast {what} there, which changes the result on purpose."
-    if not stormy.after:
+    if not faulted.after:
         return (
             "the script is not repeatable. Look for a random generator that is not seeded, a use of the "
             "time or of a set's order, or a kernel that is not deterministic."
@@ -35,6 +35,6 @@ def _likely_cause(calm: Moment, stormy: Moment, has_trainer: bool, decisions: li
         "the script's own, or a change made in the loop's body. Give it to the Trainer, and change it only "
         "inside the step."
     )
-    if stormy.world_size != calm.world_size:
+    if faulted.world_size != calm.world_size:
         return f"the step depends on the rank or the number of ranks, or on {hidden_state}"
     return hidden_state

@@ -14,14 +14,14 @@ from pathlib import Path
 import xxhash
 
 from ...daemon.control.run_state import DEFAULT_MAX_RESTARTS
-from ...daemon.net.message_socket import Line
+from ...daemon.net.message_socket import MessageSocket
 from ...ops.errors import ExitCode, OutlastError, UsageError
 from ...ops.ipc.drill_channel import Resume, Stepped
 from ...ops.telemetry.terminal import STDOUT, Terminal
 from ..common.parsing import one_line
 from .causes import explain
 from .history import Distance, History, distance, first_difference
-from .injector import Blow, Storm
+from .injector import FaultInjector, Injection
 from .job import Job, Recipe
 from .schedule import ADD, FAULTS, NEED_A_TRAINER, NODE_LOSSES, schedule
 
@@ -36,7 +36,7 @@ class Outcome:
     # The last lines that the script printed under faults.
     output: list[str]
     calm_weights: str
-    stormy_weights: str
+    faulted_weights: str
     # Where the runs part and why, if they ended differently.
     difference: str | None
     # How far apart they ended, for a script that is not promised the same bits.
@@ -60,19 +60,19 @@ class Drill:
             raise UsageError(f"--faults: {min(asked)} needs --nnodes with a MAX of 2 or more.")
         with tempfile.TemporaryDirectory(prefix="outlast-drill-") as scratch:
             calm = self._run_calm(Path(scratch))
-            stormy, job = self._run_stormy(calm, Path(scratch))
-        parted = first_difference(calm, stormy, self._has_trainer, has_ended=True)
+            faulted, job = self._run_faulted(calm, Path(scratch))
+        parted = first_difference(calm, faulted, self._has_trainer, has_ended=True)
         return Outcome(
             output=[line for agent in job.agents for line in agent.output],
             calm_weights=xxhash.xxh3_128_hexdigest(calm.final.hashes),
-            stormy_weights=xxhash.xxh3_128_hexdigest(stormy.final.hashes),
-            distance=distance(calm, stormy),
+            faulted_weights=xxhash.xxh3_128_hexdigest(faulted.final.hashes),
+            distance=distance(calm, faulted),
             difference=parted and explain(*parted, self._has_trainer, job.events("skip", "split")),
         )
 
     def conclude(self, outcome: Outcome) -> None:
         self.say(f"\nweights after the calm run:  {outcome.calm_weights}")
-        self.say(f"weights after the faults:    {outcome.stormy_weights}")
+        self.say(f"weights after the faults:    {outcome.faulted_weights}")
         apart = outcome.distance
         if outcome.difference and apart and all(map(operator.le, apart, _TOLERANCE)):
             return self.say(
@@ -96,7 +96,7 @@ class Drill:
         self._can_resize = self._has_trainer and not history.last.is_bound
         return history
 
-    def _run_stormy(self, calm: History, scratch: Path) -> tuple[History, Job]:
+    def _run_faulted(self, calm: History, scratch: Path) -> tuple[History, Job]:
         least = self._recipe.pool.min_nodes
         # Where the result may depend on the size, a further node is only ever a spare.
         most = self._recipe.pool.max_nodes if self._can_resize else least
@@ -111,17 +111,19 @@ class Drill:
         self.say("\n2. The same run, under faults")
         self.say(f"   {'after step':<12}{'fault':<18}{'on':<20}{'agents':<8}{'stalled':<10}steps redone")
         with contextlib.closing(Job("faults", self._recipe, self._flags(most, defaults), scratch)) as job:
-            storm = Storm(job, planned, replace(self._recipe.pool, max_nodes=most), self._chance, self._show)
+            injector = FaultInjector(
+                job, planned, replace(self._recipe.pool, max_nodes=most), self._chance, self._show
+            )
             history = History()
             try:
-                self._follow(job, history, storm, calm.final.step)
+                self._follow(job, history, injector, calm.final.step)
             except OutlastError as error:
                 if history.moments and (
                     parted := first_difference(calm, history, self._has_trainer, has_ended=False)
                 ):
                     raise OutlastError(f"{error}\n{explain(*parted, self._has_trainer, [])}") from None
                 raise
-        if not storm.is_complete:
+        if not injector.is_complete:
             raise OutlastError(
                 "the run under faults ended before all of them had struck and been survived.\n"
                 "Did it resume from a checkpoint of the calm run? They share any with an absolute path."
@@ -149,19 +151,21 @@ class Drill:
         possible = [fault for fault in FAULTS if not obstacle(fault) and fault != ADD]
         return self._faults or self._chance.sample(possible, len(possible))
 
-    def _follow(self, job: Job, history: History, storm: Storm | None, total_steps: int | None) -> None:
+    def _follow(
+        self, job: Job, history: History, injector: FaultInjector | None, total_steps: int | None
+    ) -> None:
         started = time.monotonic()
-        held: list[tuple[Line, Stepped, Resume]] = []
+        held: list[tuple[MessageSocket, Stepped, Resume]] = []
         for _ in range(self._recipe.pool.min_nodes):
             job.add_node()
         try:
             while not job.is_over:
                 for line, stepped in job.listen(timeout_s=0.05):
-                    step = history.add(stepped, storm and storm.last_fault, now := time.monotonic())
-                    held.append((line, stepped, storm.hear(stepped, step, now) if storm else Resume()))
+                    step = history.add(stepped, injector and injector.last_fault, now := time.monotonic())
+                    held.append((line, stepped, injector.hear(stepped, step, now) if injector else Resume()))
                     if stepped.loss is not None:
                         self._terminal.show_progress(step, stepped.total_steps, stepped.loss)
-                while held and not (storm and storm.is_holding(held[0][1], time.monotonic())):
+                while held and not (injector and injector.is_holding(held[0][1], time.monotonic())):
                     line, _, resume = held.pop(0)
                     line.send(resume)
         finally:
@@ -169,12 +173,11 @@ class Drill:
         if history.last:
             self.say(f"   {_summary(history, total_steps, time.monotonic() - started)}")
 
-    def _show(self, blow: Blow) -> None:
-        redone = blow.steps_redone if self._has_trainer else "-"
-        stall = f"{blow.stall_s:.2f} s"
-        self.say(
-            f"   {blow.step:<12}{blow.fault:<18}{one_line(blow.target):<20}{blow.nodes:<8}{stall:<10}{redone}"
-        )
+    def _show(self, injection: Injection) -> None:
+        redone = injection.steps_redone if self._has_trainer else "-"
+        stall = f"{injection.stall_s:.2f} s"
+        what = f"{injection.step:<12}{injection.fault:<18}{one_line(injection.target):<20}"
+        self.say(f"   {what}{injection.nodes:<8}{stall:<10}{redone}")
 
 
 def _summary(history: History, calm_steps: int | None, seconds: float) -> str:

@@ -65,9 +65,9 @@ class Distance(NamedTuple):
     of_movement: float
 
 
-def distance(calm: History, stormy: History) -> Distance | None:
+def distance(calm: History, faulted: History) -> Distance | None:
     """None if the same bits are promised."""
-    ours, theirs = (each.last.sketches if each.last else {} for each in (calm, stormy))
+    ours, theirs = (each.last.sketches if each.last else {} for each in (calm, faulted))
     if not ours or ours.keys() != theirs.keys():
         return None
     by_part: dict[str, list[str]] = {}
@@ -95,21 +95,21 @@ def differing(one: Moment, other: Moment) -> list[str]:
 
 
 def first_difference(
-    calm: History, stormy: History, has_trainer: bool, has_ended: bool
+    calm: History, faulted: History, has_trainer: bool, has_ended: bool
 ) -> tuple[Moment, Moment] | None:
     """The calm and the stormy state at the first step that differs, unless the two runs ended alike."""
-    if calm.final.hashes == stormy.final.hashes:
+    if calm.final.hashes == faulted.final.hashes:
         return None
-    at_the_end = (calm.final, stormy.final) if has_ended else None
+    at_the_end = (calm.final, faulted.final) if has_ended else None
     if has_trainer:
         pairs = (
-            (calm.moments[step], stormy.moments[step])
-            for step in sorted(calm.moments.keys() & stormy.moments)
+            (calm.moments[step], faulted.moments[step])
+            for step in sorted(calm.moments.keys() & faulted.moments)
         )
         return next((pair for pair in pairs if pair[0].hashes != pair[1].hashes), at_the_end)
     # An unchanged script does not say where it has resumed, so its states are looked up among the calm run's.
     steps_by_state, matched = {moment.hashes: step for step, moment in calm.moments.items()}, 0
-    for moment in stormy.moments.values():
+    for moment in faulted.moments.values():
         if moment.hashes not in steps_by_state:
             return calm.moments.get(matched + 1, calm.final), moment
         matched = steps_by_state[moment.hashes]

@@ -18,7 +18,7 @@ _SETTLING_S = 0.3
 
 
 @dataclass
-class Blow:
+class Injection:
     fault: str
     step: int
     target: str
@@ -28,20 +28,20 @@ class Blow:
     steps_redone: int = 0
 
 
-class Storm:
+class FaultInjector:
     def __init__(
         self,
         job: Job,
         planned: list[Planned],
         pool: Pool,
         chance: random.Random,
-        on_blow: Callable[[Blow], None],
+        on_injection: Callable[[Injection], None],
     ) -> None:
         self.pending = list(planned)
-        self.blows: list[Blow] = []
-        self._job, self._chance, self._on_blow = job, chance, on_blow
+        self.injections: list[Injection] = []
+        self._job, self._chance, self._on_injection = job, chance, on_injection
         self._pool, self._ranks = pool, job.recipe.ranks
-        self._open: tuple[Blow, Stepped] | None = None
+        self._open: tuple[Injection, Stepped] | None = None
         self._furthest, self._moved_at = 0, 0.0
         self._newcomer: Agent | None = None
         self._resume_at = 0.0
@@ -50,7 +50,7 @@ class Storm:
 
     @property
     def last_fault(self) -> str | None:
-        return self.blows[-1].fault if self.blows else None
+        return self.injections[-1].fault if self.injections else None
 
     @property
     def is_complete(self) -> bool:
@@ -59,21 +59,21 @@ class Storm:
     def hear(self, stepped: Stepped, step: int, now: float) -> Resume:
         is_new = step > self._furthest
         if self._open:
-            blow, before = self._open
-            blow.steps_redone += not is_new
+            injection, before = self._open
+            injection.steps_redone += not is_new
             if is_new:
-                blow.stall_s = max(blow.stall_s, now - self._moved_at)
-                if stepped.generation != before.generation or self._is_a_spare(blow, before.world_size):
-                    self._settle(blow)
+                injection.stall_s = max(injection.stall_s, now - self._moved_at)
+                if stepped.generation != before.generation or self._is_a_spare(injection, before.world_size):
+                    self._settle(injection)
         if is_new:
             self._furthest, self._moved_at = step, now
         if self._open or not self.pending or step < self.pending[0].step:
             return Resume()
         fault = self.pending.pop(0).fault
-        target = self._strike(fault, stepped)
-        self.blows.append(Blow(fault, step, target, len(self._job.living)))
-        self._open = (self.blows[-1], stepped)
-        return Resume(spoil_next_step=fault == "nan")
+        target = self._inject(fault, stepped)
+        self.injections.append(Injection(fault, step, target, len(self._job.living)))
+        self._open = (self.injections[-1], stepped)
+        return Resume(inject_nan=fault == "nan")
 
     def is_holding(self, stepped: Stepped, now: float) -> bool:
         """A real job trains on while a node starts up. A drill's would be over by then, so it waits."""
@@ -86,19 +86,19 @@ class Storm:
             self._moved_at = self._resume_at
         return now < self._resume_at
 
-    def _is_a_spare(self, blow: Blow, world_size: int) -> bool:
+    def _is_a_spare(self, injection: Injection, world_size: int) -> bool:
         """Whether the job has no use yet for the node that was added, so that no regroup will come."""
         sizes = [self._ranks] * len(self._job.living)
-        return blow.fault == ADD and len(choose(sizes, self._pool)) * self._ranks == world_size
+        return injection.fault == ADD and len(choose(sizes, self._pool)) * self._ranks == world_size
 
-    def _settle(self, blow: Blow) -> None:
+    def _settle(self, injection: Injection) -> None:
         self._open = None
         if self._frozen:
             self._frozen.kill()
             self._frozen = None
-        self._on_blow(blow)
+        self._on_injection(injection)
 
-    def _strike(self, fault: str, stepped: Stepped) -> str:
+    def _inject(self, fault: str, stepped: Stepped) -> str:
         job = self._job
         if fault == "nan":
             return "rank 0"

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...daemon.net.message_socket import Line
+from ...daemon.net.message_socket import MessageSocket
 from ...daemon.settings import Pool
 from ...ops.errors import ExitCode, OutlastError, UsageError
-from ...ops.ipc.drill_channel import WITNESS_VARIABLE, Arrived, Stepped
+from ...ops.ipc.drill_channel import DRILL_VARIABLE, Arrived, Stepped
 from ...ops.schema.events import Event
 from .agents import Agent
 from .workdir import stand_in_for
@@ -52,7 +52,7 @@ class Job:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self._address}")
         self._listener.listen(1024)
-        self._lines: list[Line] = []
+        self._lines: list[MessageSocket] = []
 
     @property
     def living(self) -> list[Agent]:
@@ -82,20 +82,20 @@ class Job:
         taken = {gpu for agent in self.living for gpu in agent.gpus}
         gpus = [gpu for gpu in recipe.gpus if gpu not in taken][: recipe.ranks]
         environment = {
-            WITNESS_VARIABLE: self._address,
+            DRILL_VARIABLE: self._address,
             "CUDA_VISIBLE_DEVICES": ",".join(gpus),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
         }
         self.agents.append(Agent(len(self.agents), self._arguments, self._folder, environment, gpus))
         return self.agents[-1]
 
-    def listen(self, timeout_s: float) -> Iterator[tuple[Line, Stepped]]:
+    def listen(self, timeout_s: float) -> Iterator[tuple[MessageSocket, Stepped]]:
         """Each step is held until its line gets an answer."""
         poller = select.poll()
         for source in (self._listener, *self._lines):
             poller.register(source, select.POLLIN)
         if self._listener.fileno() in dict(poller.poll(timeout_s * 1000)):
-            self._lines.append(Line(self._listener.accept()[0], Arrived | Stepped))
+            self._lines.append(MessageSocket(self._listener.accept()[0], Arrived | Stepped))
         for line in list(self._lines):
             for message in line.receive():
                 if isinstance(message, Arrived):

@@ -9,56 +9,56 @@ import jinja2
 from ...ops.quantities import format_duration
 from ...ops.schema.tally import PHASES
 from . import charts
-from .report_data import Story
+from .report_data import ReportData
 
 _MOST_LISTED = 200
 _MOST_MARKS = 1000
 _LISTED = ("fault", "rollback", "skip", "split", "node_shut_out", "checkpoint_damaged", "storage_failed")
 
 
-def page_of(story: Story) -> str:
+def page_of(report: ReportData) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"duration": _duration, "utc": _utc}
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    run, listed = story.standing, story.of_kind(*_LISTED)
+    run, listed = report.status, report.of_kind(*_LISTED)
     lost = dict(sorted(run["lost_seconds"].items(), key=lambda loss: -loss[1]))
     return environment.from_string(template).render(
         box=charts,
         name=run["url"].rpartition("/")[2],
         run=run,
         now=time.time(),
-        loss=_loss(story),
-        sizes=_sizes(story),
-        faults=story.of_kind("fault")[-_MOST_MARKS:],
-        rollbacks=story.of_kind("rollback")[-_MOST_MARKS:],
-        recoveries=sorted(event.get("seconds", 0) for event in story.of_kind("recovered")),
+        loss=_loss(report),
+        sizes=_sizes(report),
+        faults=report.of_kind("fault")[-_MOST_MARKS:],
+        rollbacks=report.of_kind("rollback")[-_MOST_MARKS:],
+        recoveries=sorted(event.get("seconds", 0) for event in report.of_kind("recovered")),
         spent=_shares({"useful": run["useful_seconds"], **lost}),
-        phases=_shares({phase: sum(y for _, y in story.series(f"seconds/{phase}")) for phase in PHASES}),
-        figures=story.last_figures(),
+        phases=_shares({phase: sum(y for _, y in report.series(f"seconds/{phase}")) for phase in PHASES}),
+        figures=report.last_figures(),
         listed=listed[-_MOST_LISTED:],
         unlisted=max(0, len(listed) - _MOST_LISTED),
-        settings=story.settings,
+        settings=report.settings,
     )
 
 
-def _loss(story: Story) -> dict[str, Any] | None:
-    if not (points := story.series("loss")):
+def _loss(report: ReportData) -> dict[str, Any] | None:
+    if not (points := report.series("loss")):
         return None
-    validated = story.series("validation/loss")
-    steps = [points[-1][0], *(event["step"] for event in story.of_kind("fault"))]
-    steps += [event.get("from_step", 0) for event in story.of_kind("rollback")]
+    validated = report.series("validation/loss")
+    steps = [points[-1][0], *(event["step"] for event in report.of_kind("fault"))]
+    steps += [event.get("from_step", 0) for event in report.of_kind("rollback")]
     up = charts.value_axis([y for _, y in points + validated])
     chart = charts.Chart(charts.count_axis(max(steps), 10), up, height=300)
     line, band = chart.curve(points)
     return {"chart": chart, "line": line, "band": band, "validation": chart.curve(validated)[0]}
 
 
-def _sizes(story: Story) -> dict[str, Any] | None:
-    if not (changes := story.world_sizes()):
+def _sizes(report: ReportData) -> dict[str, Any] | None:
+    if not (changes := report.world_sizes()):
         return None
-    start = min(changes[0][0], story.events[0]["time"])
+    start = min(changes[0][0], report.events[0]["time"])
     across = charts.time_axis(start, changes[-1][0], format_duration)
     chart = charts.Chart(across, charts.count_axis(max(size for _, size in changes), 4), height=150)
     return {"chart": chart, "stairs": chart.stairs(changes)}

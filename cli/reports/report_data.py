@@ -10,14 +10,14 @@ from ...ops.schema.stored import Row
 from ...storage import Store
 from ...storage.run.eventlog import read_events
 from ...storage.run.history import read_history, step_of
-from ...storage.run.status import standing_of
+from ...storage.run.status import status_of
 
 _IDLE_FROM = ("waiting", "finished", "stopped", "preempted", "interrupted", "gave_up")
 
 
 @dataclass(frozen=True)
-class Story:
-    standing: dict[str, Any]
+class ReportData:
+    status: dict[str, Any]
     events: list[Event]
     rows: list[Row]
     settings: dict[str, dict[str, str]]
@@ -51,17 +51,17 @@ class Story:
             elif "last_seen" in event:  # A coordinator has died, and could not say so.
                 changes.append((event["last_seen"], 0))
         changes.sort(key=lambda change: change[0])
-        if changes and self.standing["status"] == "running":
-            changes.append((max(changes[-1][0], self.standing["heartbeat_time"] or 0), changes[-1][1]))
+        if changes and self.status["status"] == "running":
+            changes.append((max(changes[-1][0], self.status["heartbeat_time"] or 0), changes[-1][1]))
         return changes
 
 
-def story_of(store: Store) -> Story:
-    standing, rows = standing_of(store), read_history(store)
-    if standing["status"] != "running":  # Later rows are of steps that were rolled back, or never saved.
-        rows = [row for row in rows if step_of(row) <= standing["step"]]
+def report_data_of(store: Store) -> ReportData:
+    status, rows = status_of(store), read_history(store)
+    if status["status"] != "running":  # Later rows are of steps that were rolled back, or never saved.
+        rows = [row for row in rows if step_of(row) <= status["step"]]
     settings = {}
     with contextlib.suppress(ValueError, TypeError, AttributeError):
         stored = json.loads(store.read("settings.json") or b"{}")
         settings = {part: dict(values) for part, values in stored.items() if values}
-    return Story(standing, list(read_events(store)), rows, settings)
+    return ReportData(status, list(read_events(store)), rows, settings)

@@ -18,12 +18,12 @@ from torch.distributed.elastic.events import Event, EventSource
 from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE
 from ..settings import Settings
 from .rendezvous import Rendezvous
-from .supervisor import Supervisor, Verdict
+from .supervisor import Supervisor, TickResult
 
 _STATES = {
-    Verdict.GO_ON: WorkerState.HEALTHY,
-    Verdict.RESTART_ALL: WorkerState.UNHEALTHY,
-    Verdict.DONE: WorkerState.SUCCEEDED,
+    TickResult.GO_ON: WorkerState.HEALTHY,
+    TickResult.RESTART_ALL: WorkerState.UNHEALTHY,
+    TickResult.DONE: WorkerState.SUCCEEDED,
 }
 
 

@@ -41,7 +41,7 @@ class Launches:
             if rank.hello:
                 self._node.kill(rank)
             elif rank.is_active:
-                rank.is_written_off = True
+                rank.is_exit_expected = True
                 rank.signal(signal.SIGTERM)
         self._replace_at.clear()
         self._kill_at = self._kill_at or now + _HALT_GRACE_S

@@ -16,14 +16,14 @@ from ...storage.run.record import Peer
 from ...storage.run.run import Run, new_peer
 from ..control.run_state import ending
 from ..health.cgroup import Cgroup
-from ..health.memory import MemoryWatch
-from ..health.monitor import Watch
+from ..health.memory import MemoryMonitor
+from ..health.monitor import HealthMonitor
 from ..health.notices import watch_for_notice
 from ..health.reporter import Reporter
 from ..net.addresses import format_address, interface_of, own_address
-from ..net.discovery import FixedSeeker, JournalSeeker, Seeker
-from ..net.handshake import Door
-from ..net.opening import patiently
+from ..net.discovery import FixedDiscovery, JournalDiscovery, LeaderDiscovery
+from ..net.handshake import HandshakeServer
+from ..net.opening import retry_opening
 from ..net.protocol import End
 from ..net.traits import traits_of
 from ..settings import Settings
@@ -31,8 +31,8 @@ from ..workers.launcher import Launcher
 from ..workers.node import BAD_DEVICE_ADVICE, Node
 from ..workers.output import Output
 from .stopping import Signals
-from .supervisor import Supervisor, Verdict
-from .uplink import Uplink, Way
+from .supervisor import Supervisor, TickResult
+from .uplink import Uplink
 
 _LAST_WRITES_S = 10
 _OUTPUT_WAIT_S = 0.5
@@ -50,8 +50,9 @@ def run_agent(settings: Settings) -> ExitCode:
     me = new_peer(host, agents_meet.getsockname()[1] if agents_meet else 0)
     traits = traits_of(settings) if agents_meet else {}
     log = Log(never_block=True)
-    memory = MemoryWatch(settings.memory_limit_bytes, Cgroup(settings.cgroup_dir))
-    reporter = Reporter(me.name, log, scrapes, memory)
+    memory = MemoryMonitor(settings.memory_limit_bytes, Cgroup(settings.cgroup_dir))
+    reporter = Reporter(me.name, log, memory.limit_bytes, memory.measure)
+    reporter.serve(scrapes)
     signals = Signals(settings.stop_signals)
 
     def is_stopping() -> bool:
@@ -61,15 +62,15 @@ def run_agent(settings: Settings) -> ExitCode:
     launcher = Launcher(settings, uses_s3=store.url.startswith("s3://"), interface=interface_of(host))
     try:
         node = Node(settings.ranks, launcher, output)
-        open_run = functools.partial(_run_or_seeker, settings, store, me, traits, reporter.warn)
-        start = patiently(open_run, settings.timeouts.open_s, reporter.warn, signals.sleep_or_exit)
+        open_run = functools.partial(_run_or_discovery, settings, store, me, traits, reporter.warn)
+        start = retry_opening(open_run, settings.timeouts.open_s, reporter.warn, signals.sleep_or_exit)
     except BaseException:
         launcher.close()
         raise
     signals.wake = node.wake
-    uplink = Uplink(settings, Way(Door(me.id, traits, agents_meet), start), reporter, node.wake)
-    watch = Watch(settings.timeouts, node, memory)
-    supervisor = Supervisor(settings, me, store, node, uplink, watch, reporter, signals)
+    uplink = Uplink(settings, HandshakeServer(me.id, traits, agents_meet), start, reporter, node.wake)
+    health = HealthMonitor(settings.timeouts, node, memory)
+    supervisor = Supervisor(settings, me, store, node, uplink, health, reporter, signals)
     reporter.note(
         "started",
         url=store.url,
@@ -102,7 +103,7 @@ def run_agent(settings: Settings) -> ExitCode:
                 raise OutlastError(f"{problem}.\n{BAD_DEVICE_ADVICE}")
             supervisor.sit_out(problem)
         if signals.first:
-            while supervisor.tick() is not Verdict.DONE:
+            while supervisor.tick() is not TickResult.DONE:
                 pass
         else:
             Agent(settings, Rendezvous(ranks_meet, settings, supervisor), supervisor, store.url).run()
@@ -119,7 +120,7 @@ def run_agent(settings: Settings) -> ExitCode:
         output.drain(give_up=_after(_OUTPUT_WAIT_S))
         uplink.close(end, _time_left_s(supervisor, signals))
         if (kind := ending(end.exit_code, end.reason)[1]) not in reporter.kinds_logged:
-            reporter.log(new_event(kind, reporter.outlook.progress.step, node=me.name, reason=end.reason))
+            reporter.log(new_event(kind, reporter.job_status.progress.step, node=me.name, reason=end.reason))
         node.close()
         # The end of a script's output is often its result, so only a signal cuts this short.
         waited_enough = _after(_OUTPUT_WAIT_S)
@@ -129,12 +130,12 @@ def run_agent(settings: Settings) -> ExitCode:
     return end.exit_code
 
 
-def _run_or_seeker(
+def _run_or_discovery(
     settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
-) -> Run | Seeker:
+) -> Run | LeaderDiscovery:
     if settings.pool.max_nodes == 1:
         return Run.open(store, settings.rules.script, settings.rules.accept_changes, me)
-    return (FixedSeeker if settings.pool.endpoint else JournalSeeker)(settings, store, me, traits, warn)
+    return (FixedDiscovery if settings.pool.endpoint else JournalDiscovery)(settings, store, me, traits, warn)
 
 
 def _after(seconds: float) -> Callable[[], bool]:

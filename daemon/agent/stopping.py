@@ -52,11 +52,11 @@ class Stopping:
         self.exit_code = ExitCode.for_signal(number)
         self.deadline = time.monotonic() + grace_s
         self._signals, self._grace_s, self._node, self._reporter = signals, grace_s, node, reporter
-        self._step = max((rank.beacon.step for rank in node.active if rank.hello), default=-1)
+        self._step = max((rank.progress.step for rank in node.active if rank.hello), default=-1)
         self._was_done = all(rank.exit_code == 0 for rank in node.ranks.values())
         self._has_given_notice = False
         for rank in node.ranks.values():
-            if rank.is_written_off:
+            if rank.is_exit_expected:
                 node.kill(rank)
             elif not rank.hello:
                 rank.signal(number)

@@ -6,25 +6,25 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from ...ops.errors import ExitCode
-from ...ops.ipc.messages import Crashed, FromRank, Hello, Plan, Ready, Regroup, Share, ToRank, Trouble
+from ...ops.ipc.messages import Crashed, Fault, FromRank, Hello, Plan, Ready, Regroup, Share, ToRank
 from ...storage.backends.store import Store
 from ...storage.run.record import Peer
 from ..health.hangs import blame
-from ..health.monitor import Watch
+from ..health.monitor import HealthMonitor
 from ..health.reporter import Reporter
 from ..net import protocol as p
-from ..net.reachability import Reach
+from ..net.reachability import Reachability
 from ..settings import Settings
 from ..workers.node import Exit, Node
 from ..workers.rank import Rank
-from .join import Introduction
+from .join_report import JoinReport
 from .launches import Launches
 from .stopping import Signals, Stopping
 from .uplink import Attached, Detached, Uplink
 from .uploader import Uploader
 
 
-class Verdict(Enum):
+class TickResult(Enum):
     GO_ON = auto()
     RESTART_ALL = auto()
     DONE = auto()
@@ -38,7 +38,7 @@ class Supervisor:
         store: Store,
         node: Node,
         uplink: Uplink,
-        watch: Watch,
+        health: HealthMonitor,
         reporter: Reporter,
         signals: Signals,
     ) -> None:
@@ -47,34 +47,34 @@ class Supervisor:
         self.run_id = ""
         self.launches = Launches(node, reporter)
         self._settings, self._me, self._node, self._uplink = settings, me, node, uplink
-        self._watch, self._reporter, self._signals = watch, reporter, signals
-        self._introduction = Introduction(settings, me, store, node, self.launches)
+        self._health, self._reporter, self._signals = health, reporter, signals
+        self._join_report = JoinReport(settings, me, store, node, self.launches)
         self._uploader = Uploader(store, uplink.send_later)
-        self._reach = Reach(settings.timeouts.heartbeat_s)
+        self._reachability = Reachability(settings.timeouts.heartbeat_s)
         self._start: p.Start | None = None
-        self._next_look = self._next_pulse = 0.0
+        self._next_look = self._next_status = 0.0
 
     @property
     def spare_nodes(self) -> int:
-        return self._reporter.outlook.progress.spare_nodes
+        return self._reporter.job_status.progress.spare_nodes
 
     def await_start(self, store_port: int) -> p.Start | None:
         """None if the node is to exit instead."""
-        self._node.store, self._introduction.is_idle = (self._me.host, store_port), True
+        self._node.store, self._join_report.is_idle = (self._me.host, store_port), True
         self._uplink.send(p.Idle(store_port))
         while not (self._start and self._node.can_launch):
-            if self.tick() is Verdict.DONE:
+            if self.tick() is TickResult.DONE:
                 return None
-        start, self._start, self._introduction.is_idle = self._start, None, False
+        start, self._start, self._join_report.is_idle = self._start, None, False
         self._node.restarts = start.restarts
         return start
 
-    def tick(self) -> Verdict:
-        has_news = self._uplink.has_news and not self._start
-        timeout_s = 0 if has_news else max(0, self._next_look - time.monotonic())
+    def tick(self) -> TickResult:
+        has_messages = self._uplink.has_messages and not self._start
+        timeout_s = 0 if has_messages else max(0, self._next_look - time.monotonic())
         for rank, news in self._node.poll(timeout_s, self._uplink.sources):
             self._heed_signals()
-            if not rank.is_written_off:
+            if not rank.is_exit_expected:
                 self._receive(rank, news)
         self._heed_signals()
         now = time.monotonic()
@@ -82,18 +82,20 @@ class Supervisor:
             self._next_look = now + self._settings.monitor_interval_s
             self._look(now)
         # A node that is leaving needs a coordinator only to have its state saved.
-        self._uplink.advance(now, may_seek=not self.stopping or any(r.hello for r in self._node.active))
+        self._uplink.advance(now, may_search=not self.stopping or any(r.hello for r in self._node.active))
         while not (self._start or self.end) and (order := self._uplink.next()):
             self._obey(order, now)
         if self.stopping and not self.end and self.stopping.is_over(now, self._may_leave):
             self.end = p.End(self.stopping.exit_code)
         if self.end:
-            return Verdict.DONE
-        return Verdict.RESTART_ALL if not self.stopping and self.launches.advance(now) else Verdict.GO_ON
+            return TickResult.DONE
+        return (
+            TickResult.RESTART_ALL if not self.stopping and self.launches.advance(now) else TickResult.GO_ON
+        )
 
     def sit_out(self, why: str) -> None:
         """This node joins the job, and gets no work."""
-        self._introduction.is_shut_out = True
+        self._join_report.is_shut_out = True
         self._reporter.note("node_shut_out", message=why)
 
     def kill_all(self) -> None:
@@ -101,8 +103,12 @@ class Supervisor:
             self._node.kill(rank)
 
     def _may_leave(self) -> bool:
-        office = self._uplink.office
-        return not self._uploader.is_busy and self._uplink.has_sent_all and (not office or office.may_close())
+        coordinator = self._uplink.coordinator
+        return (
+            not self._uploader.is_busy
+            and self._uplink.has_sent_all
+            and (not coordinator or coordinator.may_close())
+        )
 
     def _heed_signals(self) -> None:
         if self._signals.first and not self.stopping:
@@ -114,68 +120,68 @@ class Supervisor:
     def _receive(self, rank: Rank, news: FromRank | Exit) -> None:
         match news:
             case Exit(code=0):
-                self._uplink.send(self._watch.pulse(self._reach.unreachable, bool(self.stopping)))
-                self._uplink.send(p.Done(rank.number, rank.beacon.step))
+                self._uplink.send(self._health.status(self._reachability.unreachable, bool(self.stopping)))
+                self._uplink.send(p.Done(rank.number, rank.progress.step))
             case Crashed(exit_code=int(code)):
                 self._refuse(rank, p.End(ExitCode(code), news.message))
             case Exit() | Crashed():
-                self._fail(rank, self._watch.diagnose(rank, news))
-            case Hello() if error := self._introduction.unshared_storage(self.run_id):
+                self._fail(rank, self._health.diagnose(rank, news))
+            case Hello() if error := self._join_report.unshared_storage(self.run_id):
                 self._refuse(rank, p.End.of(error))
             case _:
                 if isinstance(news, Share):
                     self._uploader.hold(rank, news)
-                elif isinstance(news, Ready) and news.trouble and news.trouble.kind == "peer":
-                    self._reach.suspect()
-                elif isinstance(news, Ready) and news.trouble and news.trouble.kind == "oom":
-                    news = replace(news, trouble=replace(news.trouble, node=self._me.name))
+                elif isinstance(news, Ready) and news.fault and news.fault.kind == "peer":
+                    self._reachability.suspect()
+                elif isinstance(news, Ready) and news.fault and news.fault.kind == "oom":
+                    news = replace(news, fault=replace(news.fault, node=self._me.name))
                 rank.remember(news)
-                self._uplink.send(p.Said(rank.number, news))
+                self._uplink.send(p.RankMessage(rank.number, news))
 
     def _refuse(self, rank: Rank, end: p.End) -> None:
-        rank.is_written_off, rank.last_word = True, end
+        rank.is_exit_expected, rank.failure = True, end
         self._uplink.send(end)
 
-    def _fail(self, rank: Rank, trouble: Trouble) -> None:
-        if self.stopping and trouble.traceback and rank.hello:
-            self._reporter.warn(f"while stopping, {trouble.message}")
-        rank.is_written_off = True
-        if trouble.kind != "crash":
+    def _fail(self, rank: Rank, fault: Fault) -> None:
+        if self.stopping and fault.traceback and rank.hello:
+            self._reporter.warn(f"while stopping, {fault.message}")
+        rank.is_exit_expected = True
+        if fault.kind != "crash":
             self._node.kill(rank)
-        step = trouble.step or self._reporter.outlook.progress.step
-        rank.last_word = p.Failed(rank.number, replace(trouble, step=step, node=self._me.name))
-        self._uplink.send(rank.last_word)
+        step = fault.step or self._reporter.job_status.progress.step
+        rank.failure = p.Failed(rank.number, replace(fault, step=step, node=self._me.name))
+        self._uplink.send(rank.failure)
 
     def _look(self, now: float) -> None:
-        outlook = self._reporter.outlook
-        self._reporter.show(is_ready=outlook.is_training and not self.stopping)
-        if not self.stopping and (failure := self._watch.look(outlook, now)):
+        job_status = self._reporter.job_status
+        self._reporter.show(is_ready=job_status.is_training and not self.stopping)
+        if not self.stopping and (failure := self._health.look(job_status, now)):
             self._fail(*failure)
-        self._reach.look(sum(rank.beacon.moves for rank in self._node.active), now)
-        if self._uplink.office or now >= self._next_pulse:
-            self._next_pulse = now + self._settings.timeouts.pulse_s
-            self._uplink.send(self._watch.pulse(self._reach.unreachable, bool(self.stopping)))
+        self._reachability.look(sum(rank.progress.moves for rank in self._node.active), now)
+        if self._uplink.coordinator or now >= self._next_status:
+            self._next_status = now + self._settings.timeouts.status_s
+            self._uplink.send(self._health.status(self._reachability.unreachable, bool(self.stopping)))
 
     def _obey(self, order: p.ToNode | Attached | Detached, now: float) -> None:
         ranks = self._node.ranks
         match order:
             case Attached():
-                for message in self._introduction.messages():
+                for message in self._join_report.messages():
                     self._uplink.send(message)
                 if self.stopping:
                     self._uplink.send(self.stopping.notice())
             case Detached():
                 self._uploader.cancel()
-                self._reporter.outlook = replace(self._reporter.outlook, is_training=False)
+                self._reporter.job_status = replace(self._reporter.job_status, is_training=False)
                 for rank in self._node.active:
                     self._tell(rank, Regroup())
             case p.Welcome():
                 self.run_id = order.run_id
             case p.Peers():
-                self._reach.peers = tuple(peer for peer in order.peers if peer != self._me)
-            case p.Outlook():
-                self._reporter.outlook = order
-            case p.Note():
+                self._reachability.peers = tuple(peer for peer in order.peers if peer != self._me)
+            case p.JobStatus():
+                self._reporter.job_status = order
+            case p.LogEvent():
                 self._reporter.log(order.event)
             case p.Start() if not self.stopping:
                 self._start = order
@@ -186,13 +192,13 @@ class Supervisor:
             case p.Halt() if self.stopping:
                 self.stopping.halt()
             case p.Halt():
-                self._introduction.is_shut_out |= order.for_good
+                self._join_report.is_shut_out |= order.for_good
                 self.launches.halt(now)
             case p.WindDown():
                 self.launches.wind_down()
-            case p.Tell() if order.number in ranks:
+            case p.SendToRank() if order.number in ranks:
                 self._tell(ranks[order.number], order.message)
-            case p.Blame() if order.number in ranks and ranks[order.number].is_active:
+            case p.ReportHang() if order.number in ranks and ranks[order.number].is_active:
                 self._fail(*blame(ranks[order.number], order.what))
             case p.Upload():
                 self._uploader.start(order)

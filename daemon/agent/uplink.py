@@ -5,20 +5,19 @@ import functools
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 from ...ops.background import in_background
 from ...ops.errors import ExitCode
 from ...storage.run.heartbeat import Progress
 from ...storage.run.run import Run
 from ..control.election import RunEnded
-from ..coordinator.coordinator import Office
+from ..coordinator.coordinator import Coordinator
 from ..health.reporter import Reporter
-from ..net.discovery import Seeker
-from ..net.handshake import Door
-from ..net.message_socket import HANG_UP_S, Line, hang_up
-from ..net.opening import patiently
-from ..net.protocol import End, FromNode, Note, Outlook, StandAside, ToNode
+from ..net.discovery import LeaderDiscovery
+from ..net.handshake import HandshakeServer
+from ..net.message_socket import HANG_UP_S, MessageSocket, hang_up
+from ..net.opening import retry_opening
+from ..net.protocol import End, FromNode, JobStatus, LogEvent, SitOut, ToNode
 from ..settings import Settings
 
 
@@ -30,34 +29,38 @@ class Detached:
     pass
 
 
-@dataclass
-class Way:
-    """How this node comes by a coordinator. In a job of one node, that is the run it has already opened."""
-
-    door: Door
-    start: Run | Seeker
-
-
 class Uplink:
-    def __init__(self, settings: Settings, way: Way, reporter: Reporter, wake: Callable[[], None]) -> None:
-        self.office: Office | None = None
-        self._settings, self._door, self._reporter, self._wake = settings, way.door, reporter, wake
-        self._seeker = way.start if isinstance(way.start, Seeker) else None
-        self._seeking: Future[Run | socket.socket] | None = None
-        self._line: Line | None = None
+    def __init__(
+        self,
+        settings: Settings,
+        handshakes: HandshakeServer,
+        start: Run | LeaderDiscovery,
+        reporter: Reporter,
+        wake: Callable[[], None],
+    ) -> None:
+        """`start` finds the coordinator. In a job of one node it is the run, which is open already."""
+        self.coordinator: Coordinator | None = None
+        self._settings, self._handshakes, self._reporter, self._wake = settings, handshakes, reporter, wake
+        self._discovery = start if isinstance(start, LeaderDiscovery) else None
+        self._search: Future[Run | socket.socket] | None = None
+        self._channel: MessageSocket | None = None
         self._inbox: collections.deque[ToNode | Attached | Detached] = collections.deque()
         self._outbox: collections.deque[FromNode] = collections.deque()
         self._lost_at: float | None = None
         self._must_write_first = self._is_new = False
-        if isinstance(way.start, Run):
-            self._attach(way.start)
+        if isinstance(start, Run):
+            self._attach(start)
 
     @property
-    def sources(self) -> list[socket.socket | Line]:
-        return [*self._door.sources, *filter(None, [self._line]), *(self.office.lines if self.office else ())]
+    def sources(self) -> list[socket.socket | MessageSocket]:
+        return [
+            *self._handshakes.sources,
+            *filter(None, [self._channel]),
+            *(self.coordinator.channels if self.coordinator else ()),
+        ]
 
     @property
-    def has_news(self) -> bool:
+    def has_messages(self) -> bool:
         return bool(self._inbox)
 
     @property
@@ -67,12 +70,12 @@ class Uplink:
     @property
     def is_attached(self) -> bool:
         """Only once the node has been told, because it must introduce itself before it says anything else."""
-        return self._line is not None and not self._is_new
+        return self._channel is not None and not self._is_new
 
     def send(self, message: FromNode) -> None:
         """Dropped while there is no coordinator, since the next one is told how things stand."""
-        if self._line and self.is_attached:
-            self._line.send(message)
+        if self._channel and self.is_attached:
+            self._channel.send(message)
 
     def send_later(self, message: FromNode) -> None:
         """For other threads."""
@@ -85,72 +88,77 @@ class Uplink:
             self._is_new = False
         return news
 
-    def advance(self, now: float, may_seek: bool) -> None:
+    def advance(self, now: float, may_search: bool) -> None:
         self._send_queued()
-        for knock, entry in self._door.answer(self.office and self.office.term, now):
-            assert self.office
-            self.office.let_in(knock, entry)
-        if self.office:
-            self.office.advance(now)
-        if self._line:
-            self._listen(self._line, now)
-        elif self._seeking and self._seeking.done():
-            seeking, self._seeking = self._seeking, None
+        for request, entry in self._handshakes.answer(self.coordinator and self.coordinator.term, now):
+            assert self.coordinator
+            self.coordinator.let_in(request, entry)
+        if self.coordinator:
+            self.coordinator.advance(now)
+        if self._channel:
+            self._listen(self._channel, now)
+        elif self._search and self._search.done():
+            search, self._search = self._search, None
             try:
-                self._attach(seeking.result())
+                self._attach(search.result())
             except RunEnded as ended:
                 record = ended.record
                 step = record.checkpoints[-1].step if record.checkpoints else 0
                 self._inbox += [
-                    Outlook(progress=Progress(step)),
+                    JobStatus(progress=Progress(step)),
                     End(ExitCode(record.exit_code), record.reason),
                 ]
-        if self._seeker and may_seek and not (self._line or self._seeking or self._inbox):
-            seeker, must_write_first = self._seeker, self._must_write_first
-            find = functools.partial(seeker.find, must_write_first)
+        if self._discovery and may_search and not (self._channel or self._search or self._inbox):
+            discovery, must_write_first = self._discovery, self._must_write_first
+            find = functools.partial(discovery.find, must_write_first)
             timeout_s, warn = self._settings.timeouts.open_s, self._reporter.warn
-            self._seeking = in_background(lambda: patiently(find, timeout_s, warn))
-            self._seeking.add_done_callback(lambda _: self._wake())
+            self._search = in_background(lambda: retry_opening(find, timeout_s, warn))
+            self._search.add_done_callback(lambda _: self._wake())
 
     def close(self, end: End, timeout_s: float) -> None:
         self._send_queued()
-        if self.office:
-            self.office.close(end, timeout_s)
-        self._door.close()
-        hang_up(filter(None, [self._line]), min(timeout_s, HANG_UP_S))
+        if self.coordinator:
+            self.coordinator.close(end, timeout_s)
+        self._handshakes.close()
+        hang_up(filter(None, [self._channel]), min(timeout_s, HANG_UP_S))
 
     def _attach(self, found: Run | socket.socket) -> None:
         if isinstance(found, Run):
             ours, theirs = socket.socketpair()
-            self.office = Office(self._settings, found, theirs, self._reporter, self._wake, self._lost_at)
-            if self._seeker and self._seeker.listener:
-                self._door.listen_on(self._seeker.listener)
+            self.coordinator = Coordinator(
+                self._settings, found, theirs, self._reporter, self._wake, self._lost_at
+            )
+            if self._discovery and self._discovery.listener:
+                self._handshakes.listen_on(self._discovery.listener)
             found = ours
-        self._line, self._must_write_first, self._is_new = Line(found, ToNode), False, True
+        self._channel, self._must_write_first, self._is_new = MessageSocket(found, ToNode), False, True
         self._inbox.append(Attached())
 
-    def _listen(self, line: Line, now: float) -> None:
-        messages = line.receive()
+    def _listen(self, channel: MessageSocket, now: float) -> None:
+        messages = channel.receive()
         self._inbox.extend(messages)
-        self._must_write_first |= any(isinstance(message, StandAside) for message in messages)
-        if self.office:
-            if self.office.ending:
-                self._inbox.append(self.office.ending)
-            if not self.office.is_over:
+        self._must_write_first |= any(isinstance(message, SitOut) for message in messages)
+        if self.coordinator:
+            if self.coordinator.ending:
+                self._inbox.append(self.coordinator.ending)
+            if not self.coordinator.is_over:
                 return
-            self._door.ended_term, self._must_write_first = self.office.term, self.office.cannot_write
-            self.office.vacate()
-        elif line.is_open and line.silent_s < self._settings.timeouts.heartbeat_s:
+            self._handshakes.ended_term, self._must_write_first = (
+                self.coordinator.term,
+                self.coordinator.cannot_write,
+            )
+            self.coordinator.vacate()
+        elif channel.is_open and channel.silent_s < self._settings.timeouts.heartbeat_s:
             return
-        line.close()
-        self.office, self._line, self._lost_at = None, None, now
+        channel.close()
+        self.coordinator, self._channel, self._lost_at = None, None, now
         self._inbox.append(Detached())
 
     def _send_queued(self) -> None:
         while self._outbox:
             self.send(self._outbox.popleft())
         notes = self._reporter.unstored
-        while notes and self.office:
-            self.office.store(notes.popleft())
+        while notes and self.coordinator:
+            self.coordinator.store(notes.popleft())
         while notes and self.is_attached:
-            self.send(Note(notes.popleft()))
+            self.send(LogEvent(notes.popleft()))

@@ -8,7 +8,7 @@ from ...ops.background import in_background
 from ...ops.ipc.messages import Extent, Share
 from ...ops.schema.stored import CheckpointRef
 from ...storage.backends.probe import probe
-from ...storage.backends.retry import persist
+from ...storage.backends.retry import retry
 from ...storage.backends.store import StorageError, Store
 from ...storage.checkpoint import manifest as checkpoint
 from ...storage.checkpoint.slot import sources_in
@@ -65,6 +65,6 @@ class Uploader:
                 raise error
 
         try:
-            self._report(Stored(order.folder, persist(upload.attempt, on_failure)))
+            self._report(Stored(order.folder, retry(upload.attempt, on_failure)))
         finally:
             over.set()

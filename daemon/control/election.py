@@ -12,14 +12,14 @@ from ...storage.run.record import Peer, RunRecord
 from ...storage.run.run import Run, check_script, new_record, run_in_use_error
 from .run_state import Rules
 
-Line = TypeVar("Line")
+Connection = TypeVar("Connection")
 
 
-class NoEntry(Enum):
+class HandshakeFailure(Enum):
     """Why knocking at the coordinator's port led nowhere."""
 
     # It says that its term is over.
-    VACANT = auto()
+    NOT_COORDINATOR = auto()
     # Nothing listens there, or a firewall says so.
     REFUSED = auto()
     SILENT = auto()
@@ -32,7 +32,7 @@ class RunEnded(Exception):
         self.record = record
 
 
-class Election(Generic[Line]):
+class Election(Generic[Connection]):
     """One node's part in every election of its life. `job` digests what a job's nodes have in common."""
 
     def __init__(
@@ -42,11 +42,11 @@ class Election(Generic[Line]):
         rules: Rules,
         job: str,
         expiry_s: float,
-        knock: Callable[[RunRecord], Line | NoEntry],
+        handshake: Callable[[RunRecord], Connection | HandshakeFailure],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._store, self._me, self._rules, self._job = store, me, rules, job
-        self._expiry_s, self._knock, self._clock = expiry_s, knock, clock
+        self._expiry_s, self._handshake, self._clock = expiry_s, handshake, clock
         # The coordinator that is alive by its heartbeat, and yet cannot be reached.
         self.out_of_reach: Peer | None = None
         self._has_seen_it_running = False
@@ -62,25 +62,25 @@ class Election(Generic[Line]):
             check_script(self._store, record, self._rules.script, self._rules.accept_changes)
             self._has_seen_it_running = record.status == "running" and record.job == self._job
 
-    def look(self) -> Run | Line | None:
+    def look(self) -> Run | Connection | None:
         """The run, if this node has just become its coordinator. None if it should look again."""
         try:
             return self._look()
         except StorageError:
             self._last_read = None  # An outage stops the coordinator's heartbeat too.
             # A node that has only lost its line needs no storage to come back.
-            if self._reached and not isinstance(answer := self._ask(self._reached), NoEntry):
+            if self._reached and not isinstance(answer := self._ask(self._reached), HandshakeFailure):
                 return answer
             raise
 
-    def _look(self) -> Run | Line | None:
+    def _look(self) -> Run | Connection | None:
         journal = Journal(self._store)
         stored = journal.read()
         record = stored or new_record(self._rules.script)
         if stored and record.status == "running":
             self._has_seen_it_running = record.job == self._job
             answer = self._ask(record)
-            if not isinstance(answer, NoEntry):
+            if not isinstance(answer, HandshakeFailure):
                 self._reached, self._watched, self.out_of_reach = record, None, None
                 return answer
             if not self._may_stand(record, answer):
@@ -95,21 +95,23 @@ class Election(Generic[Line]):
         self._has_seen_it_running, self.out_of_reach = True, None
         return run
 
-    def _ask(self, record: RunRecord) -> Line | NoEntry:
+    def _ask(self, record: RunRecord) -> Connection | HandshakeFailure:
         if record.coordinator is None or record.coordinator.id == self._me.id:
-            return NoEntry.VACANT
-        return self._knock(record) if record.coordinator.port else NoEntry.REFUSED
+            return HandshakeFailure.NOT_COORDINATOR
+        return self._handshake(record) if record.coordinator.port else HandshakeFailure.REFUSED
 
-    def _may_stand(self, record: RunRecord, answer: NoEntry) -> bool:
+    def _may_stand(self, record: RunRecord, answer: HandshakeFailure) -> bool:
         # A node that the job would refuse, or that was not asked to follow, lets the others go first.
         gives_way = record.job not in ("", self._job) or record.successor not in ("", self._me.id)
         # A port that never let us in may be behind a firewall, so its refusal proves nothing.
         was_reached = self._reached is not None and self._reached.term == record.term
-        is_gone = answer is NoEntry.VACANT or (answer is NoEntry.REFUSED and was_reached)
+        is_gone = answer is HandshakeFailure.NOT_COORDINATOR or (
+            answer is HandshakeFailure.REFUSED and was_reached
+        )
         if is_gone and not gives_way:
             return True
         heartbeat = self._watch(record)
-        if answer is NoEntry.REFUSED and heartbeat and has_exited(heartbeat) and not gives_way:
+        if answer is HandshakeFailure.REFUSED and heartbeat and has_exited(heartbeat) and not gives_way:
             return True
         return self._unchanged_s >= self._expiry_s * (1 + 2 * gives_way)
 

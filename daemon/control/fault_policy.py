@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...ops.errors import GaveUp
-from ...ops.ipc.messages import Trouble
+from ...ops.ipc.messages import Fault
 from ...ops.schema.stored import CheckpointRef, Span, Split, micro_size_at
 from ...storage.run.record import RunRecord, rolled_back
 
@@ -35,68 +35,68 @@ class Decision:
     save_incident: bool = False
 
 
-def decide(record: RunRecord, trouble: Trouble, limits: Limits, whole: list[CheckpointRef]) -> Decision:
+def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[CheckpointRef]) -> Decision:
     """`whole` holds the checkpoints not known to be damaged. Raises GaveUp."""
     record = _spend(
         record,
-        step=max(record.budget.step, trouble.step),
-        first_traceback=record.budget.first_traceback or trouble.traceback or trouble.stack,
+        step=max(record.budget.step, fault.step),
+        first_traceback=record.budget.first_traceback or fault.traceback or fault.stack,
     )
-    match trouble.kind:
+    match fault.kind:
         case "nan":
-            return _not_finite(record, trouble, whole)
+            return _not_finite(record, fault, whole)
         case "poisoned" | "spike":
-            return _poisoned(record, trouble, trouble.batch, whole)
+            return _poisoned(record, fault, fault.batch, whole)
         case "oom":
-            return _out_of_memory(record, trouble, limits)
-        case "node_lost" if record.budget.node_lost_step != trouble.step:
-            return Decision(_spend(record, node_lost_step=trouble.step))
+            return _out_of_memory(record, fault, limits)
+        case "node_lost" if record.budget.node_lost_step != fault.step:
+            return Decision(_spend(record, node_lost_step=fault.step))
         case "diverged" if whole:
-            return Decision(rolled_back(_restart(record, trouble, limits), whole[-1]), rollback=whole[-1])
+            return Decision(rolled_back(_restart(record, fault, limits), whole[-1]), rollback=whole[-1])
         case _:
-            return Decision(_restart(record, trouble, limits))
+            return Decision(_restart(record, fault, limits))
 
 
 def _spend(record: RunRecord, **spent: Any) -> RunRecord:
     return replace(record, budget=replace(record.budget, **spent))
 
 
-def _restart(record: RunRecord, trouble: Trouble, limits: Limits) -> RunRecord:
+def _restart(record: RunRecord, fault: Fault, limits: Limits) -> RunRecord:
     restarts = record.budget.restarts
     if restarts >= limits.max_restarts:
         raise GaveUp(
             f"gave up after {restarts} restart{'' if restarts == 1 else 's'} without progress "
-            f"(--max-restarts is {limits.max_restarts}).\nThe last fault: {trouble.message}",
+            f"(--max-restarts is {limits.max_restarts}).\nThe last fault: {fault.message}",
             record.budget.first_traceback,
         )
     return _spend(record, restarts=restarts + 1)
 
 
-def _out_of_memory(record: RunRecord, trouble: Trouble, limits: Limits) -> Decision:
+def _out_of_memory(record: RunRecord, fault: Fault, limits: Limits) -> Decision:
     budget = record.budget
-    again = budget.oom_step == trouble.step or budget.ooms + 1 >= _OOMS_BEFORE_SPLIT
-    record = _spend(record, ooms=budget.ooms + 1, oom_step=trouble.step)
-    if trouble.split_from is None or limits.micro_size is None:
-        return Decision(_restart(record, trouble, limits))
+    again = budget.oom_step == fault.step or budget.ooms + 1 >= _OOMS_BEFORE_SPLIT
+    record = _spend(record, ooms=budget.ooms + 1, oom_step=fault.step)
+    if fault.split_from is None or limits.micro_size is None:
+        return Decision(_restart(record, fault, limits))
     if not again:
         return Decision(record)
-    size = micro_size_at(trouble.split_from, limits.micro_size, record.splits)
+    size = micro_size_at(fault.split_from, limits.micro_size, record.splits)
     if size == 1:
         raise GaveUp(
-            f"out of memory at step {trouble.step} with one sample in a micro-batch, so it cannot be split "
-            f"further.\nThe last fault: {trouble.message}",
+            f"out of memory at step {fault.step} with one sample in a micro-batch, so it cannot be split "
+            f"further.\nThe last fault: {fault.message}",
             record.budget.first_traceback,
         )
-    split = Split(trouble.split_from, (size + 1) // 2)
+    split = Split(fault.split_from, (size + 1) // 2)
     splits = (*(earlier for earlier in record.splits if earlier.step != split.step), split)
     return Decision(replace(record, splits=splits), split=split)
 
 
-def _not_finite(record: RunRecord, trouble: Trouble, whole: list[CheckpointRef]) -> Decision:
-    budget, batch = record.budget, trouble.batch
+def _not_finite(record: RunRecord, fault: Fault, whole: list[CheckpointRef]) -> Decision:
+    budget, batch = record.budget, fault.batch
     assert batch
-    in_a_row = budget.skipped_in_a_row if budget.nan_step == trouble.step else ()
-    record = _spend(record, nan_batch=batch, nan_step=trouble.step, skipped_in_a_row=in_a_row)
+    in_a_row = budget.skipped_in_a_row if budget.nan_step == fault.step else ()
+    record = _spend(record, nan_batch=batch, nan_step=fault.step, skipped_in_a_row=in_a_row)
     if batch != budget.nan_batch:
         return Decision(record)
     if len(in_a_row) < MAX_SKIPS_IN_A_ROW:
@@ -107,35 +107,33 @@ def _not_finite(record: RunRecord, trouble: Trouble, whole: list[CheckpointRef])
     record = replace(record, skips=tuple(skip for skip in record.skips if skip not in in_a_row))
     first = budget.skipped_in_a_row[0]
     window = Span(max(0, first.start - (first.end - first.start)), batch.end)
-    return _poisoned(record, trouble, window, whole)
+    return _poisoned(record, fault, window, whole)
 
 
-def _poisoned(
-    record: RunRecord, trouble: Trouble, window: Span | None, whole: list[CheckpointRef]
-) -> Decision:
+def _poisoned(record: RunRecord, fault: Fault, window: Span | None, whole: list[CheckpointRef]) -> Decision:
     budget = record.budget
-    got_further = budget.rollbacks and trouble.step > budget.rollback_step
+    got_further = budget.rollbacks and fault.step > budget.rollback_step
     rung = budget.rollbacks if got_further else budget.rollbacks + 1
     if rung > 3 or not whole:
         still = (
             "the loss still spikes"
-            if trouble.kind == "spike"
+            if fault.kind == "spike"
             else "training is still non-finite (NaN or infinity)"
         )
         raise GaveUp(
-            f"gave up at step {trouble.step}: {still} after "
-            f"{budget.rollbacks} rollbacks and skipping data.\nThe last fault: {trouble.message}\n"
+            f"gave up at step {fault.step}: {still} after "
+            f"{budget.rollbacks} rollbacks and skipping data.\nThe last fault: {fault.message}\n"
             "Check the data, the loss and the learning rate."
         )
     record = _spend(
-        record, rollbacks=rung, rollback_step=trouble.step, nan_batch=None, nan_step=None, skipped_in_a_row=()
+        record, rollbacks=rung, rollback_step=fault.step, nan_batch=None, nan_step=None, skipped_in_a_row=()
     )
-    if rung == 1 or window is None or trouble.batch is None:
+    if rung == 1 or window is None or fault.batch is None:
         return Decision(rolled_back(record, whole[-1]), rollback=whole[-1])
 
     if rung == 3:
         whole = whole[:-1] or whole
-        reach = WIDE_WINDOW_BATCHES * (trouble.batch.end - trouble.batch.start)
+        reach = WIDE_WINDOW_BATCHES * (fault.batch.end - fault.batch.start)
         window = Span(window.start - reach, window.end)
     # Data that is already in the oldest checkpoint cannot be taken out.
     window = Span(max(window.start, whole[0].cursor), window.end)

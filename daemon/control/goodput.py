@@ -11,17 +11,17 @@ from ...ops.schema.stored import Row
 from ...ops.schema.tally import PHASES, RECOVERY_BOUNDS_S, Tally
 
 
-class Accountant:
+class GoodputTracker:
     """Time is booked once its use is known. A step that is done again is lost the second time.
 
     Any thread may call it.
     """
 
-    def __init__(self, tally: Tally, culprit: str, clock: Callable[[], float] = time.monotonic) -> None:
-        """`culprit` is charged from the end of `tally`, which an earlier term has left, to a new step."""
+    def __init__(self, tally: Tally, losing_to: str, clock: Callable[[], float] = time.monotonic) -> None:
+        """`losing_to` is charged from the end of `tally`, which an earlier term has left, to a new step."""
         self.tally = tally
         # What keeps the run from making progress. None while it does.
-        self.culprit: str | None = culprit
+        self.losing_to: str | None = losing_to
         # Redoing the steps up to this one is the price of a rollback, whatever else strikes meanwhile.
         self.undone_step = 0
         self._clock, self._lock = clock, threading.RLock()
@@ -29,11 +29,11 @@ class Accountant:
         # The ranks have had a plan since the culprit struck, so a new step is not one that was in flight.
         self._has_resumed = False
 
-    def blame(self, culprit: str, if_blameless: bool = False) -> None:
+    def lose_time_to(self, losing_to: str, unless_losing: bool = False) -> None:
         with self._lock:
-            if not (if_blameless and self.culprit):
+            if not (unless_losing and self.losing_to):
                 self.advance()
-                self.culprit, self._has_resumed = culprit, False
+                self.losing_to, self._has_resumed = losing_to, False
 
     def resume(self) -> None:
         self._has_resumed = True
@@ -47,11 +47,11 @@ class Accountant:
         """Books what is lost for certain. The step under way may still turn out useful."""
         with self._lock:
             if is_waiting:
-                self.culprit = self.culprit or "resize"
+                self.losing_to = self.losing_to or "resize"
                 self._book(math.inf, "waiting")
                 self.expect_steps()
-            elif self.culprit:
-                self._book(self._open_s - self.tally.step_s, self.culprit)
+            elif self.losing_to:
+                self._book(self._open_s - self.tally.step_s, self.losing_to)
 
     def step_done(self, step: int, row: Row | None = None, stall_s: float = 0) -> None:
         """`stall_s` is how long a snapshot has held training up since the step before."""
@@ -71,19 +71,19 @@ class Accountant:
             )
             if new_steps > 0:
                 return self.progressed(new_steps, stall_s)
-            if self.culprit in (None, "startup") or (step <= self.undone_step and self._has_resumed):
-                self.blame("rollback")
+            if self.losing_to in (None, "startup") or (step <= self.undone_step and self._has_resumed):
+                self.lose_time_to("rollback")
             self._has_resumed = True
             self._count_steps(1)
-            self._book(math.inf, self.culprit)
+            self._book(math.inf, self.losing_to)
 
     def progressed(self, steps: int, stall_s: float = 0) -> None:
         """By this many steps that were never done before."""
         with self._lock:
             self._count_steps(steps)
-            if self.culprit:
-                self._book(self._open_s - steps * self.tally.step_s, self.culprit)
-                self.culprit = None if self._has_resumed else self.culprit
+            if self.losing_to:
+                self._book(self._open_s - steps * self.tally.step_s, self.losing_to)
+                self.losing_to = None if self._has_resumed else self.losing_to
             else:
                 self._book(stall_s, "checkpoint")
                 self.tally = replace(self.tally, step_s=self._open_s / steps)
@@ -118,8 +118,8 @@ class Accountant:
 
     def close(self) -> None:
         with self._lock:
-            self.culprit = self.culprit or "shutdown"
-            self._book(math.inf, self.culprit)
+            self.losing_to = self.losing_to or "shutdown"
+            self._book(math.inf, self.losing_to)
 
     @property
     def _open_s(self) -> float:
@@ -128,14 +128,14 @@ class Accountant:
     def _count_steps(self, steps: int) -> None:
         self.tally = replace(self.tally, steps=self.tally.steps + steps, stepped_at=time.time())
 
-    def _book(self, at_most_s: float, culprit: str | None) -> None:
+    def _book(self, at_most_s: float, losing_to: str | None) -> None:
         tally, seconds = self.tally, min(at_most_s, self._open_s)
         if seconds <= 0:
             return
         self._booked_to += seconds
         tally = replace(tally, time=time.time() - self._open_s)
-        if culprit:
-            lost_s = {**tally.lost_s, culprit: tally.lost_s.get(culprit, 0) + seconds}
+        if losing_to:
+            lost_s = {**tally.lost_s, losing_to: tally.lost_s.get(losing_to, 0) + seconds}
             self.tally = replace(tally, lost_s=lost_s)
         else:
             self.tally = replace(tally, useful_s=tally.useful_s + seconds)

@@ -19,17 +19,17 @@ from ...storage.run.heartbeat import (
 )
 from ...storage.run.requests import Inbox, Request
 from ...storage.run.run import Run
-from .committer import Scribe
+from .committer import Committer
 
 _CATCH_UP_EVERY_S = 0.25
 _COLLECT_EVERY_S = 1
 
 
-class Upkeep:
+class RunMaintenance:
     def __init__(
         self,
         run: Run,
-        scribe: Scribe,
+        committer: Committer,
         progress: Progress,
         beat_s: float = HEARTBEAT_EVERY_S,
         timeout_s: float = EXPIRY_S,
@@ -38,7 +38,7 @@ class Upkeep:
         self.beats_until = math.inf
         self._beat_s, self._timeout_s = beat_s, timeout_s
         self._requests: collections.deque[Request] = collections.deque()
-        self._run, self._scribe = run, scribe
+        self._run, self._committer = run, committer
         self._store, self._term = run.store, run.record.term
         self._closing = threading.Event()
         # Apart, so that a long prune does not look like a dead node.
@@ -64,13 +64,13 @@ class Upkeep:
     def _keep_catching_up(self) -> None:
         checked_at = time.monotonic()
         while not self._closing.wait(_CATCH_UP_EVERY_S):
-            self._scribe.catch_up()
+            self._committer.catch_up()
             # A coordinator with nothing to commit would otherwise never learn that it has been replaced.
             if time.monotonic() - checked_at > self._beat_s:
                 checked_at = time.monotonic()
                 with contextlib.suppress(StorageError):
                     self._run.check()
-        self._scribe.catch_up(is_last=True)
+        self._committer.catch_up(is_last=True)
 
     def _keep_collecting(self) -> None:
         inbox = Inbox(self._store, self._term)

@@ -7,21 +7,21 @@ from msgspec.structs import replace
 
 from ...ops.errors import ExitCode, OutlastError
 from ...ops.ipc.messages import (
-    News,
+    Fault,
     Plan,
     Position,
+    RankEvent,
     Ready,
     Recorded,
-    Remark,
+    Report,
     Restored,
     SaveDelayed,
     StepDone,
-    Trouble,
 )
 from ...ops.schema.stored import CheckpointRef, Row, Span, Split
 from ...storage.run.heartbeat import Progress
 from ...storage.run.record import RunRecord
-from .run_state import Ledger
+from .run_state import RunState
 
 # When ranks report different troubles in one generation, the first of these explains the rest.
 _PRECEDENCE = ("damaged", "poisoned", "spike", "oom", "nan", "peer")
@@ -30,15 +30,15 @@ _PRECEDENCE = ("damaged", "poisoned", "spike", "oom", "nan", "peer")
 class Planner:
     """Serves both the agent and a script run with plain `python`. It does no I/O."""
 
-    def __init__(self, ledger: Ledger, storage_timeout_s: float) -> None:
+    def __init__(self, run_state: RunState, storage_timeout_s: float) -> None:
         self._storage_timeout_s = storage_timeout_s
         self.generation = 0
-        self.step = ledger.saved_step or 0
+        self.step = run_state.saved_step or 0
         # The last step's figures, and the last validation's.
         self.row: Row = {}
         self.validation: Row = {}
-        self._ledger, self._accountant = ledger, ledger.accountant
-        earlier = ledger.run.earlier_progress
+        self._run_state, self._goodput = run_state, run_state.goodput
+        earlier = run_state.run.earlier_progress
         self._loss = earlier.loss if earlier.step == self.step else None
         self._furthest_step = self.step
         self._reading: CheckpointRef | None = None
@@ -46,17 +46,17 @@ class Planner:
         self._steps_redone = 0
 
     def progress(self, world_size: int) -> Progress:
-        hello, earlier = self._ledger.hello, self._ledger.run.earlier_progress
+        hello, earlier = self._run_state.hello, self._run_state.run.earlier_progress
         total_steps = hello.total_steps if hello else earlier.total_steps
-        tally, timeline = self._accountant.tally, self._ledger.run.record.timeline
+        tally, timeline = self._goodput.tally, self._run_state.run.record.timeline
         return Progress(self.step, total_steps, self._loss, world_size, tally=tally, timeline=timeline)
 
     def take_over_at(self, step: int) -> None:
         """The ranks have lived through a change of coordinator, and are further on than storage shows."""
         self.step = max(self.step, step)
         self._furthest_step = max(self._furthest_step, step)
-        if step > self._accountant.tally.furthest_step:
-            self._accountant.step_done(step)
+        if step > self._goodput.tally.furthest_step:
+            self._goodput.step_done(step)
 
     def holders(self, readies: list[Ready]) -> list[int]:
         """The indices of those whose state counts."""
@@ -66,19 +66,19 @@ class Planner:
         ]
 
     def is_at_end(self, readies: list[Ready]) -> bool:
-        position, end_step = self._furthest_intact(readies), self._ledger.end_step
+        position, end_step = self._furthest_intact(readies), self._run_state.end_step
         return (
-            end_step is not None and (position.step if position else self._ledger.saved_step or 0) >= end_step
+            end_step is not None
+            and (position.step if position else self._run_state.saved_step or 0) >= end_step
         )
 
     def waits_for_upload(self, readies: list[Ready], uploading_step: int) -> bool:
         """Whether the plan depends on how the upload in flight ends. If not, an outage stops nothing."""
-        budget = self._ledger.run.record.budget
-        troubles = [ready.trouble for ready in readies if ready.trouble]
+        budget = self._run_state.run.record.budget
+        faults = [ready.fault for ready in readies if ready.fault]
         may_roll_back = any(
-            trouble.kind in ("poisoned", "spike")
-            or (trouble.kind == "nan" and trouble.batch == budget.nan_batch)
-            for trouble in troubles
+            fault.kind in ("poisoned", "spike") or (fault.kind == "nan" and fault.batch == budget.nan_batch)
+            for fault in faults
         )
         position = self._furthest_intact(readies)
         if may_roll_back or position is None or any(ready.finished for ready in readies):
@@ -87,25 +87,25 @@ class Planner:
 
     def absorb(self, readies: list[Ready], fault_is_known: bool) -> None:
         """Call once for each set of reports. Ranks that met the same fault count as one."""
-        troubles = [ready.trouble for ready in readies if ready.trouble]
-        worst: Trouble | None = min(troubles, key=lambda t: _PRECEDENCE.index(t.kind), default=None)
+        faults = [ready.fault for ready in readies if ready.fault]
+        worst: Fault | None = min(faults, key=lambda t: _PRECEDENCE.index(t.kind), default=None)
         if worst and worst.kind == "damaged":
             assert self._reading
-            self._ledger.pass_over(self._reading, worst.message)
+            self._run_state.pass_over(self._reading, worst.message)
         elif worst and not (worst.kind == "peer" and fault_is_known):
-            self._ledger.fault(worst)
+            self._run_state.fault(worst)
         if ends := [
             ready.position.step
             for ready in readies
             if ready.finished and ready.position and self._counts(ready)
         ]:
-            self._ledger.end_loop(max(ends))
+            self._run_state.end_loop(max(ends))
 
     def plan(
         self, readies: list[Ready], uploading_step: int | None, exit_code: ExitCode | None = None
     ) -> Plan:
         """Rank 0's plan, which changes nothing until it is issued. With `exit_code`, it saves or exits."""
-        record = self._ledger.run.record
+        record = self._run_state.run.record
         position, checkpoint = self._furthest_intact(readies), None
         holders = self.holders(readies)
         if position is None:
@@ -116,7 +116,7 @@ class Planner:
                 position = replace(position, validated=checkpoint.validated, scores=checkpoint.scores)
         action = self._action(position, in_step=len(holders) == len(readies))
         if exit_code is not None:
-            action = "save" if holders and not self._ledger.has_saved(position) else "exit"
+            action = "save" if holders and not self._run_state.has_saved(position) else "exit"
         marks, holders = {ready.group_mark for ready in readies}, holders or [0]
         return Plan(
             run_id=record.run_id,
@@ -130,21 +130,21 @@ class Planner:
             checkpoint=checkpoint,
             action=action,  # type: ignore[arg-type]
             exit_code=exit_code or 0,
-            end_step=self._ledger.end_step,
+            end_step=self._run_state.end_step,
             storage_timeout_s=self._storage_timeout_s,
-            incident=self._ledger.incident and replace(self._ledger.incident, traceback=""),
+            incident=self._run_state.incident and replace(self._run_state.incident, traceback=""),
             skips=record.skips,
             splits=record.splits,
             furthest_step=self._furthest_step,
             careful=bool(record.budget.rollbacks or record.budget.nan_batch),
             uploading=uploading_step is not None,
-            frozen_digest=self._ledger.frozen_digest,
+            frozen_digest=self._run_state.frozen_digest,
             saves_due=self._saves_due(uploading_step),
         )
 
     def exit_plan(self, exit_code: ExitCode) -> Plan:
         """For a rank that leaves while the others stay."""
-        record = self._ledger.run.record
+        record = self._run_state.run.record
         return Plan(
             run_id=record.run_id,
             term=record.term,
@@ -161,36 +161,36 @@ class Planner:
             return
         if plan.action == "finish":
             self._explain_early_finish(plan)
-            self._accountant.blame("shutdown")
+            self._goodput.lose_time_to("shutdown")
         elif plan.action == "save":
-            self._accountant.blame("checkpoint", if_blameless=True)
+            self._goodput.lose_time_to("checkpoint", unless_losing=True)
         elif plan.action == "train":
-            self._accountant.resume()
+            self._goodput.resume()
         if plan.position.step != self.step:
             self._loss = None
         self._steps_redone += max(0, self.step - plan.position.step)
         self.step = plan.position.step
-        self._recovering_since = self._recovering_since or self._ledger.faulted_at
-        self._ledger.faulted_at = None
+        self._recovering_since = self._recovering_since or self._run_state.faulted_at
+        self._run_state.faulted_at = None
 
-    def hear(self, news: News) -> None:
+    def hear(self, news: Report) -> None:
         match news:
             case StepDone():
                 self._step_done(news)
             case Recorded():
-                self._ledger.history.add(news.rows)
+                self._run_state.history.add(news.rows)
                 self._remember(news.rows)
-            case Remark():
+            case RankEvent():
                 if news.kind == "validated":
-                    self._accountant.validated(news.step)
-                self._ledger.emit(news.kind, news.step, **news.details)
+                    self._goodput.validated(news.step)
+                self._run_state.emit(news.kind, news.step, **news.details)
             case Restored():
                 assert self._reading
-                url = self._ledger.run.store.url_of(self._reading.folder)
-                self._ledger.emit("restored", news.step, url=url, files_from_memory=news.files_from_memory)
+                url = self._run_state.run.store.url_of(self._reading.folder)
+                self._run_state.emit("restored", news.step, url=url, files_from_memory=news.files_from_memory)
             case SaveDelayed():
                 message = "the last snapshot is still being uploaded; training goes on, and this one waits"
-                self._ledger.emit("save_delayed", news.step, message=message)
+                self._run_state.emit("save_delayed", news.step, message=message)
 
     def _remember(self, rows: list[Row]) -> None:
         self.row, prefix = rows[-1], "validation/"
@@ -200,20 +200,20 @@ class Planner:
 
     def _step_done(self, done: StepDone) -> None:
         self.step, self._loss, self.row = done.step, done.row.get("loss"), done.row
-        self._ledger.history.add([done.row])
-        self._accountant.step_done(done.step, done.row, done.stall_s)
+        self._run_state.history.add([done.row])
+        self._goodput.step_done(done.step, done.row, done.stall_s)
         self._furthest_step = max(self._furthest_step, done.step)
         if self._recovering_since:
             seconds = round(time.monotonic() - self._recovering_since, 3)
-            self._accountant.recovered(seconds)
-            self._ledger.emit("recovered", done.step, seconds=seconds, steps_redone=self._steps_redone)
+            self._goodput.recovered(seconds)
+            self._run_state.emit("recovered", done.step, seconds=seconds, steps_redone=self._steps_redone)
         self._recovering_since, self._steps_redone = None, 0
 
     def _explain_early_finish(self, plan: Plan) -> None:
-        hello, step = self._ledger.hello, plan.position.step
+        hello, step = self._run_state.hello, plan.position.step
         assert hello
         assert plan.end_step is not None
-        ended_earlier = hello.target in self._ledger.run.earlier.ended
+        ended_earlier = hello.target in self._run_state.run.earlier.ended
         if step > min(plan.end_step, hello.total_steps):
             message = f"the run is past this loop's end, so the code after it sees the weights of step {step}"
         elif ended_earlier and step < hello.total_steps and not plan.skips:
@@ -223,15 +223,15 @@ class Planner:
             )
         else:
             return
-        self._ledger.emit("warning", step, message=message)
+        self._run_state.emit("warning", step, message=message)
 
     def _counts(self, ready: Ready) -> bool:
         """Not if the run has been rolled back, has saved further on, or has decided otherwise since."""
-        position, record = ready.position, self._ledger.run.record
+        position, record = ready.position, self._run_state.run.record
         return (
             position is not None
             and position.timeline == record.timeline
-            and position.step >= (self._ledger.saved_step or 0)
+            and position.step >= (self._run_state.saved_step or 0)
             and _decisions_behind(position, ready) == _decisions_behind(position, record)
         )
 
@@ -247,7 +247,7 @@ class Planner:
         )
 
     def _checkpoint_to_resume(self) -> CheckpointRef | None:
-        whole, run = self._ledger.whole_checkpoints, self._ledger.run
+        whole, run = self._run_state.whole_checkpoints, self._run_state.run
         if run.record.checkpoints and not whole:
             raise OutlastError(
                 f"every checkpoint of {run.store.url} is damaged, so there is no whole one to resume from.\n"
@@ -256,32 +256,36 @@ class Planner:
         return whole[-1] if whole else None
 
     def _action(self, position: Position, in_step: bool) -> str:
-        ledger = self._ledger
-        unsaved = not ledger.has_saved(position)
-        if ledger.end_step is not None and position.step >= ledger.end_step:
+        run_state = self._run_state
+        unsaved = not run_state.has_saved(position)
+        if run_state.end_step is not None and position.step >= run_state.end_step:
             if (
-                ledger.hello
-                and ledger.hello.validates
+                run_state.hello
+                and run_state.hello.validates
                 and not position.validated
-                and position.step == ledger.end_step
-                and ledger.saved_step is not None
+                and position.step == run_state.end_step
+                and run_state.saved_step is not None
             ):
                 return "validate"
             # No rank leaves while a peer may still need its state.
             return "save" if unsaved else "finish" if in_step else "sync"
         # Training waits for a best checkpoint, because its weights cannot be saved again later.
-        if ledger.saved_step is None or (unsaved and ledger.is_among_best(position)):
+        if run_state.saved_step is None or (unsaved and run_state.is_among_best(position)):
             return "save"
-        return "save_incident" if ledger.incident and ledger.incident.step == position.step + 1 else "train"
+        return (
+            "save_incident"
+            if run_state.incident and run_state.incident.step == position.step + 1
+            else "train"
+        )
 
     def _saves_due(self, uploading_step: int | None) -> tuple[int, ...]:
-        ledger = self._ledger
-        assert ledger.hello
-        every, budget = ledger.hello.save_every, ledger.run.record.budget
-        last = max(ledger.saved_step or 0, uploading_step or 0)
+        run_state = self._run_state
+        assert run_state.hello
+        every, budget = run_state.hello.save_every, run_state.run.record.budget
+        last = max(run_state.saved_step or 0, uploading_step or 0)
         regular = (last // every + 1) * every
         # Only a commit refills the budget, so a run that is getting on proves it before the budget is gone.
-        running_low = budget.restarts >= max(1, ledger.rules.max_restarts - 1) or budget.ooms > 1
+        running_low = budget.restarts >= max(1, run_state.rules.max_restarts - 1) or budget.ooms > 1
         if (running_low or budget.rollbacks > 1) and budget.step >= last:
             return (regular, budget.step + 1)
         return (regular,)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...ops.errors import ExitCode, GaveUp, UsageError
-from ...ops.ipc.messages import Hello, Position, Trouble
+from ...ops.ipc.messages import Fault, Hello, Position
 from ...ops.schema.events import Cause, Emit, clean_text
 from ...ops.schema.stored import CheckpointRef, FrozenRef
 from ...storage.run.history import HistoryLog
@@ -27,7 +27,7 @@ from ...storage.run.record import (
 )
 from ...storage.run.run import Run, changed_run_error
 from .fault_policy import Limits, decide
-from .goodput import Accountant
+from .goodput import GoodputTracker
 
 DEFAULT_MAX_RESTARTS = 5
 ROLLED_BACK_BY_HAND = "asked for by outlast rollback"
@@ -54,7 +54,7 @@ def ending(exit_code: ExitCode, reason: str) -> tuple[Status, str]:
     return ("stopped", "stopped") if exit_code == ExitCode.OK and reason else _ENDINGS[exit_code]
 
 
-def _culprit_after(earlier: RunRecord) -> str:
+def _first_loss_after(earlier: RunRecord) -> str:
     if earlier.term and earlier.status == "running":
         return "node_lost" if earlier.coordinator else "preempted"
     return "preempted" if earlier.status == "preempted" else "startup"
@@ -78,7 +78,7 @@ class Rules:
     settings: dict[str, str] = field(default_factory=dict)
 
 
-class Ledger:
+class RunState:
     """The only editor of an open run's record. No method touches storage, and any thread may call them."""
 
     def __init__(self, run: Run, rules: Rules, emit: Emit) -> None:
@@ -86,12 +86,12 @@ class Ledger:
         self.emit = emit
         self.hello: Hello | None = None
         # A batch that has been skipped, and is still to be saved.
-        self.incident: Trouble | None = None
+        self.incident: Fault | None = None
         # Text that is still to be stored, by key.
         self.reports: dict[str, str] = {}
         self.history = HistoryLog(run.store, run.record.term)
-        self.accountant = Accountant(run.earlier_progress.tally, _culprit_after(run.earlier))
-        self.accountant.undone_step = run.record.undone_step
+        self.goodput = GoodputTracker(run.earlier_progress.tally, _first_loss_after(run.earlier))
+        self.goodput.undone_step = run.record.undone_step
         self.faulted_at: float | None = None
         self.rules = rules
         self._damaged: set[str] = set()
@@ -146,7 +146,7 @@ class Ledger:
             changed_run_error(self.run.store, changes) if changes and not self.rules.accept_changes else None
         )
 
-    def greet(self, hello: Hello) -> None:
+    def accept_hello(self, hello: Hello) -> None:
         if error := self.objection_to(hello):
             raise error
         if not self.hello and (changes := self._changes_in(hello)):
@@ -158,32 +158,32 @@ class Ledger:
         with self._lock:  # Under plain `python`, an earlier loop has closed the run.
             self.run.record = replace(self.run.record, status="running", reason="")
 
-    def fault(self, trouble: Trouble, spend: bool = True, last_seen: float | None = None) -> None:
+    def fault(self, fault: Fault, spend: bool = True, last_seen: float | None = None) -> None:
         """Raises GaveUp at the top of a ladder. Ranks that fail together spend the budget only once."""
-        cause = _CAUSES.get(trouble.kind, "crash")
-        step = trouble.step
-        texts = {name: clean_text(getattr(trouble, name)) for name in ("message", "traceback", "stack")}
-        trouble = replace(trouble, **texts)
+        cause = _CAUSES.get(fault.kind, "crash")
+        step = fault.step
+        texts = {name: clean_text(getattr(fault, name)) for name in ("message", "traceback", "stack")}
+        fault = replace(fault, **texts)
         self.faulted_at = self.faulted_at or time.monotonic()
-        self.accountant.blame(cause)
+        self.goodput.lose_time_to(cause)
         self.emit(
             "fault",
             step,
             cause=cause,
-            node=trouble.node,
-            rank=trouble.rank,
-            message=trouble.message,
+            node=fault.node,
+            rank=fault.rank,
+            message=fault.message,
             last_seen=last_seen and round(last_seen, 3),
-            report=self._file_report(cause, trouble),
-            traceback=trouble.traceback,
-            stack=trouble.stack,
+            report=self._file_report(cause, fault),
+            traceback=fault.traceback,
+            stack=fault.stack,
         )
         limits = Limits(self.rules.max_restarts, self.hello.micro_size if self.hello else None)
         with self._lock:
             self.run.record = with_fault(self.run.record, cause)
             if not spend:
                 return
-            decision = decide(self.run.record, trouble, limits, self.whole_checkpoints)
+            decision = decide(self.run.record, fault, limits, self.whole_checkpoints)
             self.run.record = decision.record
         if decision.rollback:
             self.incident = None
@@ -193,7 +193,7 @@ class Ledger:
         if decision.split:
             self.emit("split", decision.split.step, micro_size=decision.split.micro_size)
         if decision.save_incident:
-            self.incident = trouble
+            self.incident = fault
 
     def preempted(self, step: int, message: str, node: str | None = None) -> None:
         """Spends no budget."""
@@ -206,15 +206,15 @@ class Ledger:
         with self._lock:
             record = rolled_back_by_hand(self.run.record, step, from_step)
             self.run.record, self.incident = with_answer(record, request_id, Answer(step)), None
-        self.accountant.undone_step = record.undone_step
-        self.accountant.blame("rollback")
+        self.goodput.undone_step = record.undone_step
+        self.goodput.lose_time_to("rollback")
         self.emit("rollback", step, from_step=from_step, timeline=record.timeline, reason=ROLLED_BACK_BY_HAND)
 
     def answer(self, request_id: str, step: int, refusal: str = "") -> None:
         with self._lock:
             self.run.record = with_answer(self.run.record, request_id, Answer(step, refusal))
 
-    def seat(self, nodes: tuple[Peer, ...]) -> None:
+    def set_nodes(self, nodes: tuple[Peer, ...]) -> None:
         with self._lock:
             self.run.record = replace(self.run.record, nodes=nodes)
 
@@ -260,7 +260,7 @@ class Ledger:
 
     def close(self, exit_code: ExitCode, step: int, reason: str = "", has_run: bool = True) -> None:
         status, kind = ending(exit_code, reason)
-        self.accountant.close()
+        self.goodput.close()
         self.emit(kind, step, reason=reason)
         earlier = self.run.earlier
         changed_nothing = not has_run or (kind in ("refused", "stopped") and not self.run.has_committed)
@@ -284,10 +284,10 @@ class Ledger:
     def _changes_in(self, hello: Hello) -> list[str]:
         return differences(self.run.record.identity or hello.identity, hello.identity)
 
-    def _file_report(self, cause: Cause, trouble: Trouble) -> str | None:
-        if not trouble.report:
+    def _file_report(self, cause: Cause, fault: Fault) -> str | None:
+        if not fault.report:
             return None
         self._reports_made += 1
-        key = f"incidents/{trouble.step:010}-{self.run.record.term}t{self._reports_made}-{cause}.txt"
-        self.reports[key] = f"{trouble.message}\n\n{trouble.report}"
+        key = f"incidents/{fault.step:010}-{self.run.record.term}t{self._reports_made}-{cause}.txt"
+        self.reports[key] = f"{fault.message}\n\n{fault.report}"
         return self.run.store.url_of(key)

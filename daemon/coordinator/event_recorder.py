@@ -7,11 +7,11 @@ from typing import Any
 from ...ops.schema.events import Event, new_event
 from ...storage.run.eventlog import EventLog
 from ..health.reporter import Reporter
-from ..net.protocol import Note
-from .membership import Roster
+from ..net.protocol import LogEvent
+from .membership import Membership
 
 
-class Herald:
+class EventRecorder:
     def __init__(self, log: EventLog, reporter: Reporter, wake: Callable[[], None]) -> None:
         self._log, self._reporter, self._wake = log, reporter, wake
         self._untold: collections.deque[Event] = collections.deque()
@@ -24,6 +24,8 @@ class Herald:
         self._untold.append(event)
         self._wake()
 
-    def tell(self, roster: Roster) -> None:
+    def tell(self, membership: Membership) -> None:
         while self._untold:
-            roster.tell([each for each in roster.members if not each.is_own], Note(self._untold.popleft()))
+            membership.tell(
+                [each for each in membership.members if not each.is_own], LogEvent(self._untold.popleft())
+            )

@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from ...ops.schema.stored import micro_size_at
 from ...ops.telemetry.figures import JobFigures, State
 from ...storage.run.heartbeat import Progress
-from ..control.run_state import Ledger
-from ..net.protocol import Blame, Outlook
+from ..control.run_state import RunState
+from ..net.protocol import JobStatus, ReportHang
 from ..settings import Settings
 from .deadlock import find_deadlock
 from .generations import Generations
-from .membership import Roster
+from .membership import Membership
 from .rounds import Rounds
 
 # Long enough for ranks to answer a regroup, and for their nodes to say so.
@@ -25,17 +25,22 @@ _STATES: dict[str | None, State] = {
 }
 
 
-class Overview:
+class JobMonitor:
     def __init__(
-        self, settings: Settings, ledger: Ledger, roster: Roster, generations: Generations, rounds: Rounds
+        self,
+        settings: Settings,
+        run_state: RunState,
+        membership: Membership,
+        generations: Generations,
+        rounds: Rounds,
     ) -> None:
-        self._settings, self._ledger, self._roster = settings, ledger, roster
+        self._settings, self._run_state, self._membership = settings, run_state, membership
         self._generations, self._rounds = generations, rounds
-        self._next_pulse = 0.0
+        self._next_status = 0.0
         # A successor goes on from what it was told, so to show more would make the counters fall.
-        self._told = ledger.accountant.tally
+        self._told = run_state.goodput.tally
         self._waiting_with = 0
-        self._seen_step = ledger.run.earlier_progress.step
+        self._seen_step = run_state.run.earlier_progress.step
         self._stuck_since: float | None = None
 
     @property
@@ -43,31 +48,33 @@ class Overview:
         """Finished updates. For an unchanged script, optimizer steps since it was last started."""
         if self._rounds.uses_trainer:
             return self._generations.planner.step
-        return min((member.pulse.step for member in self._roster.seated), default=0)
+        return min((member.status.step for member in self._membership.active), default=0)
 
     @property
     def progress(self) -> Progress:
-        seated = self._roster.seated
-        world_size = sum(member.size for member in seated)
+        active = self._membership.active
+        world_size = sum(member.size for member in active)
         progress = self._generations.planner.progress(world_size) if self._rounds.uses_trainer else None
         return replace(
             progress or Progress(self.step, world_size=world_size),
-            nodes=len(seated),
-            spare_nodes=len([member for member in self._roster.usable if not member.is_seated]),
+            nodes=len(active),
+            spare_nodes=len([member for member in self._membership.usable if not member.is_active]),
             is_waiting=bool(self._waiting_with),
-            tally=self._ledger.accountant.tally,
+            tally=self._run_state.goodput.tally,
         )
 
     @property
     def figures(self) -> JobFigures:
-        ledger, planner, progress = self._ledger, self._generations.planner, self.progress
-        record, saved = ledger.run.record, ledger.run.confirmed.checkpoints
-        micro_size = ledger.hello and ledger.hello.micro_size
+        run_state, planner, progress = self._run_state, self._generations.planner, self.progress
+        record, saved = run_state.run.record, run_state.run.confirmed.checkpoints
+        micro_size = run_state.hello and run_state.hello.micro_size
         return JobFigures(
             run_id=record.run_id,
-            url=ledger.run.store.url,
-            script=ledger.rules.script,
-            state="waiting" if progress.is_waiting else _STATES.get(ledger.accountant.culprit, "recovering"),
+            url=run_state.run.store.url,
+            script=run_state.rules.script,
+            state="waiting"
+            if progress.is_waiting
+            else _STATES.get(run_state.goodput.losing_to, "recovering"),
             step=progress.step,
             target_step=progress.total_steps,
             row=planner.row,
@@ -88,75 +95,75 @@ class Overview:
 
     @property
     def why_not_save(self) -> str:
-        if not self._rounds.uses_trainer and self._ledger.accountant.tally.steps > 0:
+        if not self._rounds.uses_trainer and self._run_state.goodput.tally.steps > 0:
             return "the script has no Trainer or Guard, so only it can save."
-        if self._waiting_with and self._ledger.saved_step is None:
+        if self._waiting_with and self._run_state.saved_step is None:
             return "the job is waiting for nodes, and has nothing to save yet."
         return ""
 
     @property
     def is_short_of_nodes(self) -> bool:
         is_idle = self._generations.is_holding or not self._rounds.is_under_way
-        return is_idle and not self._roster.choose_from(self._roster.usable)
+        return is_idle and not self._membership.choose_from(self._membership.usable)
 
     def tell(self, now: float) -> None:
-        members, generations, all_present = self._roster.members, self._generations, self._all_present
-        outlook = Outlook(
+        members, generations, all_present = self._membership.members, self._generations, self._all_present
+        job_status = JobStatus(
             progress=self.progress,
             uses_trainer=self._rounds.uses_trainer,
             all_present=all_present,
         )
-        is_training = generations.is_training if outlook.uses_trainer else all_present
-        is_due = now >= self._next_pulse
+        is_training = generations.is_training if job_status.uses_trainer else all_present
+        is_due = now >= self._next_status
         if is_due:
-            self._next_pulse = now + self._settings.timeouts.pulse_s
+            self._next_status = now + self._settings.timeouts.status_s
         if is_due or len(members) == 1:
-            self._told = outlook.progress.tally
+            self._told = job_status.progress.tally
         for member in members:
             if is_due or member.is_own:
-                member.send(replace(outlook, is_training=is_training and member.is_seated))
+                member.send(replace(job_status, is_training=is_training and member.is_active))
 
     def look(self, now: float, needs_nodes: bool) -> None:
         self._break_deadlock(now)
-        pool, nodes = self._settings.pool, len(self._roster.usable)
+        pool, nodes = self._settings.pool, len(self._membership.usable)
         waiting_with = nodes if needs_nodes and self.is_short_of_nodes else 0
         if waiting_with and waiting_with != self._waiting_with:
             lack = f"needs {pool.min_nodes}"
             if nodes >= pool.min_nodes:
                 lack = f"no choice of them has a world size that divides {pool.world_size_divides}"
             message = f"waiting for nodes: the job has {nodes}, and {lack}"
-            earlier = self._ledger.run.earlier.status
+            earlier = self._run_state.run.earlier.status
             if earlier in ("finished", "failed") and not self._rounds.has_started:
                 message += f"; the run had {earlier}, and will be started again"
-            self._ledger.emit("waiting", self.step, nodes=nodes, message=message)
+            self._run_state.emit("waiting", self.step, nodes=nodes, message=message)
         self._waiting_with = waiting_with
-        self._keep_accounts()
+        self._track_goodput()
 
     @property
     def _all_present(self) -> bool:
-        seated = self._roster.seated
-        return bool(seated) and all(m.ranks and all(rank.is_alive for rank in m.ranks) for m in seated)
+        active = self._membership.active
+        return bool(active) and all(m.ranks and all(rank.is_alive for rank in m.ranks) for m in active)
 
-    def _keep_accounts(self) -> None:
-        accountant, step = self._ledger.accountant, self.step
+    def _track_goodput(self) -> None:
+        goodput, step = self._run_state.goodput, self.step
         # A Trainer's ranks report each step. Those of an unchanged script are only seen from outside.
         is_seen = not self._rounds.uses_trainer and self._all_present and not self._rounds.is_broken
         if is_seen and step > self._seen_step:
-            accountant.resume()
-            accountant.progressed(step - self._seen_step)
+            goodput.resume()
+            goodput.progressed(step - self._seen_step)
         self._seen_step = step
-        accountant.advance(is_waiting=bool(self._waiting_with))
+        goodput.advance(is_waiting=bool(self._waiting_with))
 
     def _break_deadlock(self, now: float) -> None:
-        seated = self._roster.seated
+        active = self._membership.active
         stuck = {
             (member, number): phase
-            for member in seated
-            for number, phase in (member.pulse.stuck or {}).items()
+            for member in active
+            for number, phase in (member.status.stuck or {}).items()
         }
-        found = all(member.pulse.stuck is not None for member in seated) and find_deadlock(stuck)
+        found = all(member.status.stuck is not None for member in active) and find_deadlock(stuck)
         self._stuck_since = (self._stuck_since or now) if found else None
         if found and self._stuck_since and now - self._stuck_since > _DEADLOCK_CONFIRMED_AFTER_S:
             (member, number), what = found
-            member.send(Blame(number, what))
+            member.send(ReportHang(number, what))
             self._stuck_since = None

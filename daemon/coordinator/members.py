@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ...ops.ipc.messages import ToRank
-from ..net.message_socket import Line
-from ..net.protocol import Join, Leaving, Pulse, Tell, ToNode
+from ..net.message_socket import MessageSocket
+from ..net.protocol import Join, Leaving, NodeStatus, SendToRank, ToNode
 
 
-class Stage(Enum):
+class NodeState(Enum):
     HALTING = auto()
     IDLE = auto()
     RUNNING = auto()
@@ -28,27 +28,27 @@ class RemoteRank:
         return not (self.is_done or self.has_failed)
 
     def send(self, message: ToRank) -> None:
-        self.member.send(Tell(self.number, message))
+        self.member.send(SendToRank(self.number, message))
 
 
 class Member:
-    def __init__(self, line: Line, join: Join, is_own: bool, now: float) -> None:
-        self.line, self.join, self.peer = line, join, join.peer
+    def __init__(self, channel: MessageSocket, join: Join, is_own: bool, now: float) -> None:
+        self.channel, self.join, self.peer = channel, join, join.peer
         # The coordinator's own node.
         self.is_own = is_own
         self.joined_at = now
-        self.stage = Stage.HALTING
+        self.state = NodeState.HALTING
         self.ranks: list[RemoteRank] = []
         self.store_port = join.store_port
         # Its place among the nodes that train. None for a spare, and for a node that is starting up.
-        self.seat: int | None = None
+        self.place: int | None = None
         self.leaving: Leaving | None = None
-        self.patient_until = 0.0
+        self.waits_until = 0.0
         self.is_shut_out = join.is_shut_out
         self.is_cut_off = False
         self.is_known_as_spare = False
         self.failed_starts = 0
-        self.pulse = Pulse()
+        self.status = NodeStatus()
         if join.has_ranks:
             self.run()
 
@@ -65,8 +65,8 @@ class Member:
         return self.peer.host, self.store_port
 
     @property
-    def is_seated(self) -> bool:
-        return self.seat is not None
+    def is_active(self) -> bool:
+        return self.place is not None
 
     @property
     def is_usable(self) -> bool:
@@ -77,7 +77,7 @@ class Member:
         return bool(self.ranks) and all(rank.is_done for rank in self.ranks)
 
     def run(self) -> None:
-        self.stage, self.ranks = Stage.RUNNING, [RemoteRank(self, number) for number in range(self.size)]
+        self.state, self.ranks = NodeState.RUNNING, [RemoteRank(self, number) for number in range(self.size)]
 
     def send(self, message: ToNode) -> None:
-        self.line.send(message)
+        self.channel.send(message)

@@ -2,181 +2,185 @@
 
 from ...ops.errors import ExitCode, OutlastError
 from ...storage.run.record import Peer
-from ..control.run_state import Ledger
+from ..control.run_state import RunState
 from ..net.addresses import format_address
-from ..net.protocol import End, Kill, Leaving, StandAside, Welcome
+from ..net.protocol import End, Kill, Leaving, SitOut, Welcome
 from ..settings import Settings
-from .fault_handler import Recovery
+from .fault_handler import FaultHandler
 from .generations import Generations
-from .members import Member, Stage
-from .membership import Roster
+from .members import Member, NodeState
+from .membership import Membership
 from .rounds import Rounds
-from .takeover import Succession
+from .takeover import Takeover
 
 
-class Comings:
+class NodeLifecycle:
     def __init__(
         self,
         settings: Settings,
-        ledger: Ledger,
-        roster: Roster,
+        run_state: RunState,
+        membership: Membership,
         generations: Generations,
         rounds: Rounds,
-        recovery: Recovery,
-        succession: Succession,
+        fault_handler: FaultHandler,
+        takeover: Takeover,
     ) -> None:
-        self._settings, self._ledger, self._roster = settings, ledger, roster
-        self._generations, self._rounds, self._recovery = generations, rounds, recovery
-        self._succession = succession
+        self._settings, self._run_state, self._membership = settings, run_state, membership
+        self._generations, self._rounds, self._fault_handler = generations, rounds, fault_handler
+        self._takeover = takeover
         self.has_taken_over = False
 
     def join(self, member: Member) -> None:
         join, generations = member.join, self._generations
-        member.send(Welcome(self._ledger.run.record.run_id))
+        member.send(Welcome(self._run_state.run.record.run_id))
         self._rounds.restarts = max(self._rounds.restarts, join.restarts)
-        member.seat = self._succession.seat_of(member.peer)
-        if member.is_seated:
+        member.place = self._takeover.place_of(member.peer)
+        if member.is_active:
             generations.planner.take_over_at(join.step)
         if self.has_taken_over:
             self._keep_ranks_that_can_go_on([member])
-        if member.is_seated or not member.peer.port:
+        if member.is_active or not member.peer.port:
             return
         address = format_address(member.peer.host, member.peer.port)
         self._emit("node_joined", member, address=address, ranks=member.size)
-        own = self._roster.own
+        own = self._membership.own
         if own and join.arguments_digest != own.join.arguments_digest and not self._settings.pool.endpoint:
             message = f"node {member.name} gives the script other arguments than the coordinator's node does"
             self._emit("warning", member, message=message)
 
     def take_over(self, now: float) -> None:
         """Once the last term's nodes are back or lost: goes on with their ranks, if those can."""
-        for peer in self._succession.newly_lost(now):
+        for peer in self._takeover.newly_lost(now):
             self._count_as_lost(peer)
-        if not self._succession.is_over:
+        if not self._takeover.is_over:
             return
         self.has_taken_over = True
-        roster, earlier = self._roster, self._ledger.run.earlier
-        seated = roster.seated
-        roster.journal_seats()
-        self._rounds.skips_last_call = bool(seated)
-        if not seated:
-            self._ledger.accountant.expect_steps()
-        if all(member.join.can_go_on for member in seated):
-            self._keep_ranks_that_can_go_on(roster.members)
-        elif earlier.keeps_ranks and len(seated) == len(earlier.nodes) and all(each.ranks for each in seated):
-            self._generations.has_finished = all(member.join.has_left_loop for member in seated)
-            self._generations.must_save_and_hold = any(each.leaving and not each.is_done for each in seated)
+        membership, earlier = self._membership, self._run_state.run.earlier
+        active = membership.active
+        membership.record_placement()
+        self._rounds.skips_last_call = bool(active)
+        if not active:
+            self._run_state.goodput.expect_steps()
+        if all(member.join.can_go_on for member in active):
+            self._keep_ranks_that_can_go_on(membership.members)
+        elif earlier.keeps_ranks and len(active) == len(earlier.nodes) and all(each.ranks for each in active):
+            self._generations.has_finished = all(member.join.has_left_loop for member in active)
+            self._generations.must_save_and_hold = any(each.leaving and not each.is_done for each in active)
         else:
             self._rounds.restarts += not self._rounds.is_under_way  # They were halted for this restart.
             self._rounds.restart(now)
-        self._recovery.begin(now)
+        self._fault_handler.begin(now)
 
     def leave(self, member: Member, leaving: Leaving, now: float) -> None:
         generations = self._generations
-        member.leaving, member.patient_until = leaving, now + leaving.patience_s
+        member.leaving, member.waits_until = leaving, now + leaving.patience_s
         if leaving.exit_code == ExitCode.PREEMPTED and not leaving.is_repeat:
-            self._ledger.preempted(generations.planner.step, leaving.reason, member.name)
-        if not member.is_seated:
+            self._run_state.preempted(generations.planner.step, leaving.reason, member.name)
+        if not member.is_active:
             return
-        self._ledger.accountant.blame("preempted" if leaving.exit_code == ExitCode.PREEMPTED else "shutdown")
-        self._roster.journal_seats()
+        self._run_state.goodput.lose_time_to(
+            "preempted" if leaving.exit_code == ExitCode.PREEMPTED else "shutdown"
+        )
+        self._membership.record_placement()
         generations.loop.regroup(leaving.step)
         needs_restart = not generations.ranks_can_start_alone and bool(member.ranks) and not leaving.was_done
         generations.must_save_and_hold |= needs_restart and self.has_taken_over
 
-    def hurry_the_leaving(self, now: float) -> None:
+    def release_leaving(self, now: float) -> None:
         """Lets a spare go at once, and a seated node when it can wait no longer."""
         generations = self._generations
         loop = generations.loop
-        for member in self._roster.members:
+        for member in self._membership.members:
             ranks = [rank for rank in member.ranks if rank in loop.ranks]
-            is_late = now >= member.patient_until
+            is_late = now >= member.waits_until
             if not (member.leaving and ranks):
                 continue
             others_hold_state = generations.ranks_can_start_alone and any(
                 rank in loop.ranks and rank.member.is_usable for rank in loop.planned
             )
-            if others_hold_state and (is_late or not member.is_seated):
+            if others_hold_state and (is_late or not member.is_active):
                 generations.release(member)
             if is_late:
                 self._end_those_that_hold_it_up(member, others_hold_state)
 
     def gone(self, member: Member, why: str, now: float) -> None:
         generations = self._generations
-        if member.is_seated and not member.leaving:
+        if member.is_active and not member.leaving:
             has_trained = (
-                generations.is_training or bool(generations.loop.first_ready) or member.pulse.step > 0
+                generations.is_training or bool(generations.loop.first_ready) or member.status.step > 0
             )
-            step = generations.planner.step if self._rounds.uses_trainer else member.pulse.step
-            self._recovery.node_lost(member.name, why, step, has_trained and not generations.is_holding)
+            step = generations.planner.step if self._rounds.uses_trainer else member.status.step
+            self._fault_handler.node_lost(member.name, why, step, has_trained and not generations.is_holding)
         else:
             self._emit("node_left", member)
-        self._recovery.go_on_without(member, now)
+        self._fault_handler.go_on_without(member, now)
 
-    def bench_the_cut_off(self, now: float) -> None:
-        for member in self._roster.find_cuts():
+    def deactivate_unreachable(self, now: float) -> None:
+        for member in self._membership.find_cuts():
             why = "and another node cannot connect to each other, so it sits out until they can"
-            if not member.is_seated:
+            if not member.is_active:
                 self._emit("warning", member, message=f"node {member.name} {why}")
                 continue
-            self._recovery.node_lost(member.name, why, self._generations.planner.step, was_training=False)
+            self._fault_handler.node_lost(
+                member.name, why, self._generations.planner.step, was_training=False
+            )
             if self._generations.ranks_can_start_alone:
                 # Its ranks wait as a spare's do. They may hold the only state.
-                self._roster.unseat(member)
+                self._membership.deactivate(member)
                 self._generations.loop.has_changed = True
                 self._generations.loop.regroup()
             else:
-                self._recovery.go_on_without(member, now)
+                self._fault_handler.go_on_without(member, now)
 
     def send_aside(self, member: Member, now: float) -> None:
-        self._roster.dismiss(member, StandAside())
+        self._membership.dismiss(member, SitOut())
         why = "cannot write to storage while the others can, so it sits out until it can"
-        self._recovery.node_lost(member.name, why, self._generations.planner.step, was_training=False)
-        self._recovery.go_on_without(member, now)
+        self._fault_handler.node_lost(member.name, why, self._generations.planner.step, was_training=False)
+        self._fault_handler.go_on_without(member, now)
 
     def refuse(self, member: Member, error: OutlastError, now: float) -> None:
         self._emit("node_refused", member, message=str(error))
-        self._roster.dismiss(member, End.of(error))
-        self._recovery.go_on_without(member, now)
+        self._membership.dismiss(member, End.of(error))
+        self._fault_handler.go_on_without(member, now)
 
     def hear_fatal(self, member: Member, end: End, now: float) -> None:
         """An error that no restart mends ends the job, unless it may be this node's own mistake."""
-        error, others = end.as_error(), [each for each in self._roster.usable if each is not member]
+        error, others = end.as_error(), [each for each in self._membership.usable if each is not member]
         assert error
         is_odd = any(each.join.arguments_digest != member.join.arguments_digest for each in others)
-        if not member.is_seated or (is_odd and not self._generations.loop.has_met):
+        if not member.is_active or (is_odd and not self._generations.loop.has_met):
             return self.refuse(member, error, now)
         raise type(error)(f"on node {member.name}, {error}") if others else error
 
-    def refuse_misfits(self, now: float) -> None:
+    def refuse_mismatches(self, now: float) -> None:
         """If no node fits the run, it is the job that is wrong."""
         loop = self._generations.loop
-        for member, error in list(loop.misfits.items()):
-            if all(each in loop.misfits for each in self._roster.seated) and member.is_seated:
+        for member, error in list(loop.mismatches.items()):
+            if all(each in loop.mismatches for each in self._membership.active) and member.is_active:
                 raise error
-            if loop.has_met or any(rank.member not in loop.misfits for rank in loop.ranks):
+            if loop.has_met or any(rank.member not in loop.mismatches for rank in loop.ranks):
                 return self.refuse(member, error, now)
 
     def _count_as_lost(self, peer: Peer) -> None:
-        planner, saved_step = self._generations.planner, self._ledger.saved_step
-        step = max(planner.step, self._ledger.run.earlier_progress.step)
+        planner, saved_step = self._generations.planner, self._run_state.saved_step
+        step = max(planner.step, self._run_state.run.earlier_progress.step)
         # With no survivor the step is not known, so only a checkpoint tells such losses apart.
-        if self._rounds.uses_trainer and not self._roster.seated:
+        if self._rounds.uses_trainer and not self._membership.active:
             step, was_training = saved_step or 0, True
         else:
             was_training = step > (saved_step or 0)
         self._generations.loop.has_changed = True
         why, last_seen = (
             "did not come back to the new coordinator",
-            self._ledger.run.earlier_progress.tally.time,
+            self._run_state.run.earlier_progress.tally.time,
         )
-        self._recovery.node_lost(peer.name, why, step, was_training, last_seen)
+        self._fault_handler.node_lost(peer.name, why, step, was_training, last_seen)
 
     def _keep_ranks_that_can_go_on(self, members: list[Member]) -> None:
         generations = self._generations
-        able = [member for member in members if member.stage is Stage.RUNNING and member.join.can_go_on]
+        able = [member for member in members if member.state is NodeState.RUNNING and member.join.can_go_on]
         # Such ranks show that the script can start on one node while others train.
-        if any(member.is_seated or not self._rounds.is_under_way for member in able):
+        if any(member.is_active or not self._rounds.is_under_way for member in able):
             generations.loop.has_met = generations.loop.has_changed = True
         for member in members:
             if not (member in able and generations.ranks_can_start_alone):
@@ -192,10 +196,10 @@ class Comings:
         can_save = others_hold_state or any(ready and ready.position for ready in loop.ranks.values())
         for rank in member.ranks:
             is_busy = loop.ranks.get(rank, True) is None
-            if is_busy and (rank.number in member.pulse.frozen if is_saving else can_save):
+            if is_busy and (rank.number in member.status.frozen if is_saving else can_save):
                 rank.has_failed = True
                 member.send(Kill(rank.number))
                 loop.lose(rank)
 
     def _emit(self, kind: str, member: Member, **details: object) -> None:
-        self._ledger.emit(kind, self._generations.planner.step, node=member.name, **details)
+        self._run_state.emit(kind, self._generations.planner.step, node=member.name, **details)

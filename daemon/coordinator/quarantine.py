@@ -2,12 +2,12 @@
 
 import collections
 
-STRIKES_TO_SHUT_OUT = 3
+FAILURES_TO_SHUT_OUT = 3
 _WITHIN_STEPS = 50
 _STEPS_THAT_SHOW_PROGRESS = 20
 
 
-class Strikes:
+class FailureTracker:
     def __init__(self, saved_step: int | None) -> None:
         # Faults just before the last one, since which the run has got no further.
         self.repeats = 0
@@ -22,14 +22,14 @@ class Strikes:
         self._step, self._saved_step = step, saved_step
         self._recent.append((node_id, step))
 
-    def add_witness(self, node_id: str) -> None:
+    def add_concurrent(self, node_id: str) -> None:
         """A further rank has failed together with the last. On the same node, that is one strike."""
         if self._recent and self._recent[-1][0] != node_id:
             self._recent.append((node_id, self._step))
 
     def fails_alone(self, node_id: str) -> bool:
         near = [node for node, step in self._recent if abs(step - self._step) <= _WITHIN_STEPS]
-        return len(near) >= STRIKES_TO_SHUT_OUT and set(near) == {node_id}
+        return len(near) >= FAILURES_TO_SHUT_OUT and set(near) == {node_id}
 
 
 def back_off_s(repeats: int) -> float:

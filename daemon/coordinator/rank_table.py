@@ -6,22 +6,22 @@ from msgspec.structs import replace
 
 from ...ops.errors import UsageError
 from ...ops.ipc.messages import Hello, Ready, Regroup, RegroupSoon, ToRank
-from ..control.run_state import Ledger, differences
+from ..control.run_state import RunState, differences
 from ..net.handshake import refusal_error
 from .members import Member, RemoteRank
 
 
-class Loop:
-    def __init__(self, ledger: Ledger, hello: Hello | None) -> None:
+class RankTable:
+    def __init__(self, run_state: RunState, hello: Hello | None) -> None:
         # Each rank, with what it said if it is waiting.
         self.ranks: dict[RemoteRank, Ready | None] = {}
         # Those of the last plan, with their numbers in it, and with any that have gone since.
         self.planned: dict[RemoteRank, int] = {}
-        self.misfits: dict[Member, UsageError] = {}
+        self.mismatches: dict[Member, UsageError] = {}
         self.has_met = self.is_lockstep = False
         self.has_changed = self.a_rank_left = False
         self.first_ready: Ready | None = None
-        self._ledger = ledger
+        self._run_state = run_state
         # What each rank's own must match.
         self.hello = hello
         self._is_winding_down = False
@@ -32,12 +32,12 @@ class Loop:
     def is_running(self) -> bool:
         return bool(self.planned) and all(self.ranks.get(rank, True) is None for rank in self.planned)
 
-    def greet(self, rank: RemoteRank, hello: Hello) -> None:
+    def accept_hello(self, rank: RemoteRank, hello: Hello) -> None:
         unlike = differences(_terms(self.hello or hello), _terms(hello), "the job has {}, this node {}")
-        if error := refusal_error(unlike) if unlike else self._ledger.objection_to(hello):
-            self.misfits[rank.member] = error
+        if error := refusal_error(unlike) if unlike else self._run_state.objection_to(hello):
+            self.mismatches[rank.member] = error
             return
-        self._ledger.greet(hello)
+        self._run_state.accept_hello(hello)
         self.hello, self.ranks[rank] = hello, None
         self.is_lockstep |= hello.lockstep
 
@@ -49,7 +49,7 @@ class Loop:
             self.regroup(ready.served_step)
         else:
             # Its trouble is old, and may have been counted in an earlier term. If it is real, it comes again.
-            self.ranks[rank] = replace(ready, trouble=None)
+            self.ranks[rank] = replace(ready, fault=None)
 
     def lose(self, rank: RemoteRank, left_at: int | None = None) -> None:
         """A rank that leaves on purpose, by exiting with 0, ends the loop for the others."""
@@ -59,7 +59,7 @@ class Loop:
         if left_at is None:
             self.has_changed = True
         else:
-            self.a_rank_left |= rank.member.is_seated
+            self.a_rank_left |= rank.member.is_active
         if rank in self.planned:
             self.regroup(-1 if left_at is None else left_at)
 

@@ -2,34 +2,43 @@
 
 from msgspec.structs import replace
 
-from ..control.run_state import Ledger
+from ..control.run_state import RunState
 from ..net.protocol import Halt, Replace, Start
 from ..settings import Pool
 from .generations import Generations
-from .members import Member, RemoteRank, Stage
-from .membership import Roster
+from .members import Member, NodeState, RemoteRank
+from .membership import Membership
 
 # A node that is slow to start keeps those that came with it waiting for this many last calls at most.
 _LAST_CALLS_FOR_A_SLOW_START = 5
 
 
 class Rounds:
-    def __init__(self, pool: Pool, roster: Roster, generations: Generations, ledger: Ledger) -> None:
+    def __init__(
+        self, pool: Pool, membership: Membership, generations: Generations, run_state: RunState
+    ) -> None:
         self.restarts = 0
         # Only the first round waits for further nodes.
         self.skips_last_call = False
         self.has_started = False
-        self._pool, self._roster, self._generations, self._ledger = pool, roster, generations, ledger
+        self._pool, self._membership, self._generations, self._run_state = (
+            pool,
+            membership,
+            generations,
+            run_state,
+        )
         self._start_at = 0.0
         self._could_grow_since: float | None = None
 
     @property
     def uses_trainer(self) -> bool:
-        return bool(self._ledger.hello or self._ledger.run.record.identity)
+        return bool(self._run_state.hello or self._run_state.run.record.identity)
 
     @property
     def is_under_way(self) -> bool:
-        return self._generations.loop.has_met or any(m.stage is Stage.RUNNING for m in self._roster.seated)
+        return self._generations.loop.has_met or any(
+            m.state is NodeState.RUNNING for m in self._membership.active
+        )
 
     @property
     def is_broken(self) -> bool:
@@ -38,10 +47,10 @@ class Rounds:
 
     @property
     def is_complete(self) -> bool:
-        seated = self._roster.seated
+        active = self._membership.active
         return (
-            any(each.is_usable for each in seated)
-            and all(each.is_done for each in seated)
+            any(each.is_usable for each in active)
+            and all(each.is_done for each in active)
             and not self.is_broken
         )
 
@@ -49,16 +58,20 @@ class Rounds:
         """Halts all ranks, and starts them again when they are gone."""
         if self.is_under_way:
             self.restarts += 1
-        for member in self._roster.members:
+        for member in self._membership.members:
             self.halt(member)
         self._generations.start_over()
         self._start_at = start_at
 
     def halt(self, member: Member) -> None:
-        if member.stage is Stage.RUNNING:
+        if member.state is NodeState.RUNNING:
             for rank in member.ranks:
                 self._generations.loop.lose(rank)
-            member.stage, member.ranks, member.pulse = Stage.HALTING, [], replace(member.pulse, stuck=None)
+            member.state, member.ranks, member.status = (
+                NodeState.HALTING,
+                [],
+                replace(member.status, stuck=None),
+            )
             member.send(Halt(for_good=member.is_shut_out))
 
     def replace(self, rank: RemoteRank, wait_s: float) -> None:
@@ -75,24 +88,24 @@ class Rounds:
             self._start_together(now)
         elif self.is_broken:
             has_left = not any(
-                rank.is_alive for each in self._roster.seated if each.leaving for rank in each.ranks
+                rank.is_alive for each in self._membership.active if each.leaving for rank in each.ranks
             )
             loop = generations.loop
             if has_left and (generations.is_holding or not (loop.has_met and loop.ranks)):
                 self.restart(now)
         else:
-            for spare in self._roster.members:
-                if not spare.is_seated:
+            for spare in self._membership.members:
+                if not spare.is_active:
                     self.halt(spare)  # The loop has ended without it.
 
     def consider_growing(self, now: float) -> None:
-        generations, roster = self._generations, self._roster
-        candidates = roster.usable
+        generations, membership = self._generations, self._membership
+        candidates = membership.usable
         if generations.ranks_can_start_alone:
             candidates = [
-                member for member in candidates if member.is_seated or generations.is_complete(member)
+                member for member in candidates if member.is_active or generations.is_complete(member)
             ]
-        if all(member.is_seated for member in roster.choose_from(candidates)) or not self.is_under_way:
+        if all(member.is_active for member in membership.choose_from(candidates)) or not self.is_under_way:
             self._could_grow_since = None
             return self._announce_spares(candidates)
         self._could_grow_since = self._could_grow_since or now
@@ -102,42 +115,44 @@ class Rounds:
         if generations.loop.has_met:
             generations.must_save_and_hold |= generations.loop.is_lockstep
             generations.loop.regroup_soon()
-        elif not self.uses_trainer and all(rank.is_alive for each in roster.seated for rank in each.ranks):
+        elif not self.uses_trainer and all(
+            rank.is_alive for each in membership.active for rank in each.ranks
+        ):
             self.restart(now)
 
     def _announce_spares(self, candidates: list[Member]) -> None:
-        is_full = self.is_under_way and bool(self._roster.choose_from(candidates))
+        is_full = self.is_under_way and bool(self._membership.choose_from(candidates))
         for member in candidates:
-            if is_full and not member.is_seated and not member.is_known_as_spare:
-                self._ledger.emit("spare", self._generations.planner.step, node=member.name)
-            member.is_known_as_spare = is_full and not member.is_seated
+            if is_full and not member.is_active and not member.is_known_as_spare:
+                self._run_state.emit("spare", self._generations.planner.step, node=member.name)
+            member.is_known_as_spare = is_full and not member.is_active
 
     def _expects_more(self, candidates: list[Member], now: float) -> bool:
-        usable = self._roster.usable
+        usable = self._membership.usable
         is_last_call = now < max(member.joined_at for member in usable) + self._pool.last_call_s
         return len(candidates) < self._pool.max_nodes and (is_last_call or len(candidates) < len(usable))
 
     def _start_together(self, now: float) -> None:
-        usable = self._roster.usable
-        chosen = self._roster.choose_from(usable)
+        usable = self._membership.usable
+        chosen = self._membership.choose_from(usable)
         # A run that is at its end needs no MIN to restore, and to run the code after its loop.
-        if not chosen and self._ledger.saved_step in self._ledger.run.record.ended.values():
+        if not chosen and self._run_state.saved_step in self._run_state.run.record.ended.values():
             chosen = usable[: self._pool.max_nodes] if usable and not self._expects_more(usable, now) else []
-        if not chosen or now < self._start_at or any(member.stage is not Stage.IDLE for member in chosen):
+        if not chosen or now < self._start_at or any(member.state is not NodeState.IDLE for member in chosen):
             return
         if not self.skips_last_call and self._expects_more(usable, now):
             return
         chosen.sort(key=lambda member: member.join.node_rank or 0)
-        self._roster.seat(chosen, self._generations.planner.step)
+        self._membership.place(chosen, self._generations.planner.step)
         self.skips_last_call = True
         for place, member in enumerate(chosen):
             self._start(member, chosen[:place], chosen, chosen[0].store)
 
     def _start_late(self) -> None:
         """Spares start too, so that they are ready when they are needed."""
-        for member in self._roster.usable:
-            if member.stage is Stage.IDLE:
-                others = [each for each in self._roster.members if each.stage is Stage.RUNNING]
+        for member in self._membership.usable:
+            if member.state is NodeState.IDLE:
+                others = [each for each in self._membership.members if each.state is NodeState.RUNNING]
                 self._start(member, others, [*others, member], None)
 
     def _start(

@@ -6,11 +6,11 @@ from ...ops.background import in_background
 from ...storage.backends.store import Store
 from ...storage.run.outsiders import Outsider, Outsiders
 from ...storage.run.record import Peer
-from ..control.committer import Scribe
+from ..control.committer import Committer
 from ..net.protocol import TryStorage
 from ..settings import Settings
 from .members import Member
-from .membership import Roster
+from .membership import Membership
 from .snapshots import Snapshots
 
 _HEARTBEATS_WITHOUT_STORAGE = 2
@@ -18,11 +18,21 @@ _HEARTBEATS_WITHOUT_STORAGE = 2
 _OWN_FAILURES_TO_BE_SURE = 3
 
 
-class Tenure:
+class StepDownPolicy:
     def __init__(
-        self, settings: Settings, store: Store, roster: Roster, snapshots: Snapshots, scribe: Scribe
+        self,
+        settings: Settings,
+        store: Store,
+        membership: Membership,
+        snapshots: Snapshots,
+        committer: Committer,
     ) -> None:
-        self._settings, self._roster, self._snapshots, self._scribe = settings, roster, snapshots, scribe
+        self._settings, self._membership, self._snapshots, self._committer = (
+            settings,
+            membership,
+            snapshots,
+            committer,
+        )
         self._outsiders = Outsiders(store)
         self._surveying: Future[list[Outsider]] | None = None
         self._next_survey = self._next_trial = 0.0
@@ -31,16 +41,16 @@ class Tenure:
         in_background(self._outsiders.clear)
 
     def storage_works_elsewhere(self, now: float) -> None:
-        self._proof = self._proof or (now, self._scribe.own_failures)
+        self._proof = self._proof or (now, self._committer.own_failures)
 
     def without_storage(self, now: float) -> list[Member]:
         """Nodes that cannot write while another can, if the rest can train without them."""
         patience_s = _HEARTBEATS_WITHOUT_STORAGE * self._settings.timeouts.heartbeat_s
-        failing, own = self._snapshots.cannot_write(patience_s, now), self._roster.own
+        failing, own = self._snapshots.cannot_write(patience_s, now), self._membership.own
         if own and self._own_writes_fail(patience_s, now):
             failing.append(own)
-        rest = [member for member in self._roster.usable if member not in failing]
-        return failing if failing and self._roster.choose_from(rest) else []
+        rest = [member for member in self._membership.usable if member not in failing]
+        return failing if failing and self._membership.choose_from(rest) else []
 
     def better_coordinator(self, is_short_of_nodes: bool, now: float) -> Peer | None:
         """One that enough nodes can reach, while too few reach this one."""
@@ -56,17 +66,17 @@ class Tenure:
         return None
 
     def _own_writes_fail(self, patience_s: float, now: float) -> bool:
-        if not self._scribe.own_failures:
+        if not self._committer.own_failures:
             self._proof = None
         elif self._proof:
             proven_at, failures = self._proof
             return (
                 now - proven_at >= patience_s
-                and self._scribe.own_failures >= failures + _OWN_FAILURES_TO_BE_SURE
+                and self._committer.own_failures >= failures + _OWN_FAILURES_TO_BE_SURE
             )
         elif now >= self._next_trial:
             self._next_trial = now + self._settings.timeouts.heartbeat_s
-            self._roster.tell(
-                [member for member in self._roster.usable if not member.is_own][:2], TryStorage()
+            self._membership.tell(
+                [member for member in self._membership.usable if not member.is_own][:2], TryStorage()
             )
         return False

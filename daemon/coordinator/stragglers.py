@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from ...ops.ipc.messages import Effort
+from ...ops.ipc.messages import ComputeTime
 from ...ops.schema.events import Emit
 
 STEPS_IN_A_ROW = 10
@@ -26,14 +26,23 @@ class Stragglers:
         self._streaks = {key: self._streaks[key] for key in self._ranks if key in self._streaks}
         self.slowdowns = {key: self.slowdowns[key] for key in self._ranks if key in self.slowdowns}
 
-    def hear(self, step: int, efforts: Sequence[Effort]) -> None:
-        working = {key: effort for key, effort in zip(self._ranks, efforts, strict=False) if effort.samples}
+    def hear(self, step: int, compute_times: Sequence[ComputeTime]) -> None:
+        working = {
+            key: compute_time
+            for key, compute_time in zip(self._ranks, compute_times, strict=False)
+            if compute_time.samples
+        }
         if len(working) < 2:
             return
-        usual = statistics.median_low(effort.seconds / effort.samples for effort in working.values())
-        for key, effort in working.items():
-            slowdown = effort.seconds / max(usual * effort.samples, 1e-9)
-            is_slow = slowdown >= _SLOWDOWN and effort.seconds - usual * effort.samples >= _LEAST_DELAY_S
+        usual = statistics.median_low(
+            compute_time.seconds / compute_time.samples for compute_time in working.values()
+        )
+        for key, compute_time in working.items():
+            slowdown = compute_time.seconds / max(usual * compute_time.samples, 1e-9)
+            is_slow = (
+                slowdown >= _SLOWDOWN
+                and compute_time.seconds - usual * compute_time.samples >= _LEAST_DELAY_S
+            )
             self._judge(key, is_slow, round(slowdown, 2), step)
 
     def _judge(self, key: tuple[str, int], is_slow: bool, slowdown: float, step: int) -> None:

@@ -8,35 +8,35 @@ from ...storage.run.record import Peer, RunRecord
 from ..net.reachability import failures_to_connect
 
 
-class Succession:
+class Takeover:
     def __init__(
         self, earlier: RunRecord, me: Peer, timeout_s: float, wake: Callable[[], None], now: float
     ) -> None:
-        self._seats = {peer: seat for seat, peer in enumerate(earlier.nodes)}
+        self._places = {peer: place for place, peer in enumerate(earlier.nodes)}
         self._deadline = now + timeout_s
         # The last coordinator has been found dead or silent already, and nobody can join a job of one node.
         self._dead = {
             peer for peer in earlier.nodes if peer != me and (peer == earlier.coordinator or not me.port)
         }
         others = [peer for peer in earlier.nodes if peer != me and peer not in self._dead]
-        self._knocks = in_background(lambda: failures_to_connect(others, timeout_s))
-        self._knocks.add_done_callback(lambda _: wake())
+        self._probes = in_background(lambda: failures_to_connect(others, timeout_s))
+        self._probes.add_done_callback(lambda _: wake())
 
     @property
     def is_over(self) -> bool:
-        return not self._seats
+        return not self._places
 
-    def seat_of(self, peer: Peer) -> int | None:
+    def place_of(self, peer: Peer) -> int | None:
         """For a node that has come back in time."""
-        return self._seats.pop(peer, None)
+        return self._places.pop(peer, None)
 
     def newly_lost(self, now: float) -> list[Peer]:
-        failures = self._knocks.result() if self._knocks.done() else {}
+        failures = self._probes.result() if self._probes.done() else {}
         lost = [
             peer
-            for peer in self._seats
+            for peer in self._places
             if peer in self._dead or failures.get(peer) == errno.ECONNREFUSED or now > self._deadline
         ]
         for peer in lost:
-            del self._seats[peer]
+            del self._places[peer]
         return lost

@@ -1,6 +1,6 @@
 """Names the cause when a rank's process fails."""
 
-from ...ops.ipc.messages import Trouble
+from ...ops.ipc.messages import Fault
 from ...ops.ipc.rank_progress import Phase
 from ..workers.rank import Rank
 
@@ -9,17 +9,17 @@ _BEFORE_EXCHANGE = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
 _AFTER_COMPUTING = (Phase.EXCHANGING, Phase.AWAITING_PEERS, Phase.UPDATING, Phase.LOOP_BODY)
 
 
-def crash(rank: Rank, what: str, traceback: str = "") -> Trouble:
+def crash(rank: Rank, what: str, traceback: str = "") -> Fault:
     message = f"rank {rank.in_world} {what}"
-    return Trouble(
-        kind="crash", step=rank.beacon.step, rank=rank.in_world, message=message, traceback=traceback
+    return Fault(
+        kind="crash", step=rank.progress.step, rank=rank.in_world, message=message, traceback=traceback
     )
 
 
-def out_of_memory(rank: Rank, message: str, report: str, traceback: str = "") -> Trouble:
-    phase, step = rank.beacon.phase, rank.beacon.step
+def out_of_memory(rank: Rank, message: str, report: str, traceback: str = "") -> Fault:
+    phase, step = rank.progress.phase, rank.progress.step
     split_from = step if phase in _BEFORE_EXCHANGE else step + 1 if phase in _AFTER_COMPUTING else None
-    return Trouble(
+    return Fault(
         kind="oom",
         step=step,
         rank=rank.in_world,

@@ -5,7 +5,7 @@ A rank that waits on its peers keeps its pulse going, so the one without a pulse
 
 from dataclasses import dataclass
 
-from ...ops.ipc.messages import Trouble
+from ...ops.ipc.messages import Fault
 from ...ops.ipc.rank_progress import Phase
 from ...ops.quantities import format_duration
 from ..settings import DEFAULT_START_TIMEOUT_S, DEFAULT_STEP_TIMEOUT_S, LONGEST_CREDITED_S, Timeouts
@@ -16,65 +16,65 @@ _WARM_UP_MARGIN = 3
 
 
 @dataclass
-class _Watch:
-    pulse: int = -1
+class _RankTimers:
+    ticks: int = -1
     moves: int = -1
-    without_pulse_s: float = 0
+    without_ticks_s: float = 0
     without_moves_s: float = 0
     stopped_s: float = 0
 
 
-class HangWatch:
+class HangDetector:
     def __init__(self, timeouts: Timeouts, now: float) -> None:
         self._timeouts = timeouts
         self._step_s = timeouts.step_s or DEFAULT_STEP_TIMEOUT_S
         self._start_s = timeouts.start_s or DEFAULT_START_TIMEOUT_S
-        self._watches: dict[Rank, _Watch] = {}
+        self._timers: dict[Rank, _RankTimers] = {}
         self._last_look = now
         self._longest_warm_up_s = 0.0
         self._has_warmed_up = False
 
     def look(
         self, ranks: list[Rank], now: float, uses_trainer: bool, all_present: bool
-    ) -> tuple[Rank, Trouble] | None:
+    ) -> tuple[Rank, Fault] | None:
         elapsed, self._last_look = min(now - self._last_look, LONGEST_CREDITED_S), now
-        if self._watches.keys() != set(ranks):
-            for watch in self._watches.values():
-                watch.without_moves_s = 0  # They may have been waiting for the rank that has just gone.
-        self._watches = {rank: self._watches.get(rank) or _Watch() for rank in ranks}
-        for rank, watch in self._watches.items():
-            self._update(rank, watch, elapsed)
+        if self._timers.keys() != set(ranks):
+            for timers in self._timers.values():
+                timers.without_moves_s = 0  # They may have been waiting for the rank that has just gone.
+        self._timers = {rank: self._timers.get(rank) or _RankTimers() for rank in ranks}
+        for rank, timers in self._timers.items():
+            self._update(rank, timers, elapsed)
         # By this node's own ranks, because it may be new to a job that is far on.
-        self._has_warmed_up |= any(rank.beacon.is_warm for rank in ranks)
+        self._has_warmed_up |= any(rank.progress.is_warm for rank in ranks)
 
-        for rank, watch in self._watches.items():
-            if watch.stopped_s > self._step_s:
+        for rank, timers in self._timers.items():
+            if timers.stopped_s > self._step_s:
                 return blame(rank, f"has been frozen for {format_duration(self._step_s)}")
-        for rank, watch in self._watches.items():
-            phase = rank.beacon.phase
+        for rank, timers in self._timers.items():
+            phase = rank.progress.phase
             limit, flag = self._limit(phase, uses_trainer, all_present)
-            if limit is not None and watch.without_pulse_s > limit:
+            if limit is not None and timers.without_ticks_s > limit:
                 what = f"made no progress for {format_duration(limit)} ({flag}) while {phase.activity}"
-                has_no_pulse_while_waiting = phase in (Phase.STARTING, Phase.SCRIPT) or _is_bound(rank)
-                return self._blame_by_stack(what) if has_no_pulse_while_waiting else blame(rank, what)
+                is_silent_while_waiting = phase in (Phase.STARTING, Phase.SCRIPT) or _is_bound(rank)
+                return self._blame_by_stack(what) if is_silent_while_waiting else blame(rank, what)
         return None
 
     @property
     def stuck(self) -> dict[int, Phase] | None:
         """Each rank's phase, if none has moved for a whole step timeout."""
-        if any(watch.without_moves_s < self._step_s for watch in self._watches.values()):
+        if any(timers.without_moves_s < self._step_s for timers in self._timers.values()):
             return None
-        return {rank.number: rank.beacon.phase for rank in self._watches}
+        return {rank.number: rank.progress.phase for rank in self._timers}
 
-    def _update(self, rank: Rank, watch: _Watch, elapsed: float) -> None:
-        beacon = rank.beacon
-        pulse, moves = beacon.pulse, beacon.moves
-        watch.without_pulse_s = watch.without_pulse_s + elapsed if pulse == watch.pulse else 0
-        watch.without_moves_s = watch.without_moves_s + elapsed if moves == watch.moves else 0
-        watch.stopped_s = watch.stopped_s + elapsed if pulse == watch.pulse and rank.is_stopped() else 0
-        if beacon.phase is Phase.WARMING_UP and not self._has_warmed_up:
-            self._longest_warm_up_s = max(self._longest_warm_up_s, watch.without_pulse_s)
-        watch.pulse, watch.moves = pulse, moves
+    def _update(self, rank: Rank, timers: _RankTimers, elapsed: float) -> None:
+        progress = rank.progress
+        ticks, moves = progress.ticks, progress.moves
+        timers.without_ticks_s = timers.without_ticks_s + elapsed if ticks == timers.ticks else 0
+        timers.without_moves_s = timers.without_moves_s + elapsed if moves == timers.moves else 0
+        timers.stopped_s = timers.stopped_s + elapsed if ticks == timers.ticks and rank.is_stopped() else 0
+        if progress.phase is Phase.WARMING_UP and not self._has_warmed_up:
+            self._longest_warm_up_s = max(self._longest_warm_up_s, timers.without_ticks_s)
+        timers.ticks, timers.moves = ticks, moves
 
     def _limit(self, phase: Phase, uses_trainer: bool, all_present: bool) -> tuple[float | None, str]:
         match phase:
@@ -96,18 +96,18 @@ class HangWatch:
             case _:
                 return self._step_s, "--step-timeout"
 
-    def _blame_by_stack(self, what: str) -> tuple[Rank, Trouble]:
+    def _blame_by_stack(self, what: str) -> tuple[Rank, Fault]:
         """In torch's own collectives, only the stack tells a waiting rank from the one that it waits for."""
         ranks = [
             rank
-            for rank in self._watches
-            if rank.beacon.phase in (Phase.STARTING, Phase.SCRIPT) or _is_bound(rank)
+            for rank in self._timers
+            if rank.progress.phase in (Phase.STARTING, Phase.SCRIPT) or _is_bound(rank)
         ]
         running = {rank: not rank.is_stopped() for rank in ranks}
         stacks = {rank: rank.stack() for rank in ranks}
 
         def has_moved(rank: Rank) -> bool:
-            return self._watches[rank].without_pulse_s < self._step_s / 2
+            return self._timers[rank].without_ticks_s < self._step_s / 2
 
         lagging = min(
             ranks,
@@ -115,16 +115,16 @@ class HangWatch:
                 running[rank],
                 is_waiting(_main_thread(stacks[rank])),
                 has_moved(rank),
-                rank.beacon.step,
+                rank.progress.step,
             ),
         )
         return blame(lagging, what, stacks)
 
 
-def blame(rank: Rank, what: str, stacks: dict[Rank, str] | None = None) -> tuple[Rank, Trouble]:
-    step = rank.beacon.step
+def blame(rank: Rank, what: str, stacks: dict[Rank, str] | None = None) -> tuple[Rank, Fault]:
+    step = rank.progress.step
     stacks = stacks or {rank: rank.stack()}
-    return rank, Trouble(
+    return rank, Fault(
         kind="hang",
         step=step,
         rank=rank.in_world,

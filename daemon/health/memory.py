@@ -16,7 +16,7 @@ _EVIDENCE_LASTS_S = 5
 _LIST_PROCESSES_EVERY_S = 1
 
 
-class MemoryWatch:
+class MemoryMonitor:
     def __init__(self, limit_bytes: int | None, cgroup: Cgroup) -> None:
         self._cgroup = cgroup
         self._own_limit = limit_bytes
@@ -65,7 +65,7 @@ class MemoryWatch:
         for rank in ranks:
             own, *children = _family(rank.pid) or [None]
             held = f"{size(_proportional_bytes([own]))}, its children {size(_proportional_bytes(children))}"
-            lines.append(f"rank {rank.in_world}, {rank.beacon.phase.activity}: {held if own else 'gone'}")
+            lines.append(f"rank {rank.in_world}, {rank.progress.phase.activity}: {held if own else 'gone'}")
         return "\n".join(lines) + "\n"
 
     def _count_kills(self, now: float) -> None:

@@ -2,41 +2,41 @@
 
 import time
 
-from ...ops.ipc.messages import Crashed, Trouble
-from ..net.protocol import Outlook, Pulse
+from ...ops.ipc.messages import Crashed, Fault
+from ..net.protocol import JobStatus, NodeStatus
 from ..settings import Timeouts
 from ..workers.node import Exit, Node
 from ..workers.rank import Rank
 from . import failures
-from .hangs import HangWatch
-from .memory import MemoryWatch
+from .hangs import HangDetector
+from .memory import MemoryMonitor
 
 # A signal to every process reaches the ranks and the agent at nearly the same time.
 _SIGNAL_SKEW_S = 0.5
 
 
-class Watch:
-    def __init__(self, timeouts: Timeouts, node: Node, memory: MemoryWatch) -> None:
-        self.hangs = HangWatch(timeouts, time.monotonic())
+class HealthMonitor:
+    def __init__(self, timeouts: Timeouts, node: Node, memory: MemoryMonitor) -> None:
+        self.hangs = HangDetector(timeouts, time.monotonic())
         self._node, self._memory = node, memory
         self._signalled_at: dict[Rank, float] = {}
 
-    def diagnose(self, rank: Rank, news: Exit | Crashed) -> Trouble:
+    def diagnose(self, rank: Rank, news: Exit | Crashed) -> Fault:
         crashed = news if isinstance(news, Crashed) else None
         what = f"raised {crashed.message}" if crashed else str(news)
-        trouble = failures.crash(rank, what, crashed.traceback if crashed else "")
+        fault = failures.crash(rank, what, crashed.traceback if crashed else "")
         if crashed and crashed.out_of_memory:
-            message = trouble.message
+            message = fault.message
         elif ("SIGKILL" in what or "Killed" in what) and self._memory.kernel_just_killed(time.monotonic()):
-            message = f"{trouble.message} when the kernel ran out of memory"
+            message = f"{fault.message} when the kernel ran out of memory"
         else:
-            return trouble
-        return self._out_of_memory(rank, message, trouble.traceback)
+            return fault
+        return self._out_of_memory(rank, message, fault.traceback)
 
-    def look(self, outlook: Outlook, now: float) -> tuple[Rank, Trouble] | None:
+    def look(self, job_status: JobStatus, now: float) -> tuple[Rank, Fault] | None:
         active = self._node.active
         self._signalled_at = {
-            rank: self._signalled_at.get(rank, now) for rank in active if rank.beacon.signal
+            rank: self._signalled_at.get(rank, now) for rank in active if rank.progress.signal
         }
         # A rank that is on its way out still holds its memory.
         nobody_leaving = all(
@@ -44,24 +44,24 @@ class Watch:
         )
         if nobody_leaving and (over := self._memory.look(active, now)):
             return over[0], self._out_of_memory(*over)
-        uses_trainer = outlook.uses_trainer or any(rank.hello for rank in active)
-        all_present = outlook.all_present and len(active) == len(self._node.ranks)
+        uses_trainer = job_status.uses_trainer or any(rank.hello for rank in active)
+        all_present = job_status.all_present and len(active) == len(self._node.ranks)
         if hung := self.hangs.look(active, now, uses_trainer, all_present):
             return hung
         for rank, at in self._signalled_at.items():
             if now - at > _SIGNAL_SKEW_S:
-                return rank, failures.crash(rank, str(Exit(-rank.beacon.signal)))
+                return rank, failures.crash(rank, str(Exit(-rank.progress.signal)))
         return None
 
-    def pulse(self, unreachable: frozenset[str], is_stopping: bool) -> Pulse:
+    def status(self, unreachable: frozenset[str], is_stopping: bool) -> NodeStatus:
         ranks = self._node.ranks.values()
-        return Pulse(
-            step=max(0, min((rank.beacon.step for rank in ranks), default=0) - 1),
+        return NodeStatus(
+            step=max(0, min((rank.progress.step for rank in ranks), default=0) - 1),
             stuck=self.hangs.stuck,
             frozen=tuple(rank.number for rank in self._node.active if is_stopping and rank.is_stopped()),
             unreachable=unreachable,
         )
 
-    def _out_of_memory(self, rank: Rank, message: str, traceback: str = "") -> Trouble:
+    def _out_of_memory(self, rank: Rank, message: str, traceback: str = "") -> Fault:
         report = self._memory.report(list(self._node.ranks.values()))
         return failures.out_of_memory(rank, message, report, traceback)

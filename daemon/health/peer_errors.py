@@ -2,7 +2,7 @@
 
 import re
 
-from ...ops.ipc.messages import Trouble
+from ...ops.ipc.messages import Fault
 
 _PEER_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|gloo/transport"
@@ -11,11 +11,11 @@ _PEER_ERROR = re.compile(
 _WAITING_FRAME = re.compile(r'File "[^"]*/torch/(distributed|autograd|nn/parallel)/')
 
 
-def blames_a_peer(trouble: Trouble) -> bool:
+def blames_a_peer(fault: Fault) -> bool:
     """A collective that failed or never ended was most likely broken by another rank's failure."""
-    if trouble.kind == "hang":
-        return is_waiting(trouble.stack)
-    return trouble.kind == "crash" and bool(_PEER_ERROR.search(trouble.message))
+    if fault.kind == "hang":
+        return is_waiting(fault.stack)
+    return fault.kind == "crash" and bool(_PEER_ERROR.search(fault.message))
 
 
 def is_waiting(stack: str) -> bool:

@@ -4,6 +4,7 @@ import collections
 import math
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import CollectorRegistry
@@ -13,8 +14,7 @@ from ...ops.telemetry.endpoints import serve
 from ...ops.telemetry.figures import NodeFigures
 from ...ops.telemetry.logs import Log
 from ...ops.telemetry.metrics import Metrics
-from ..net.protocol import Outlook
-from .memory import MemoryWatch
+from ..net.protocol import JobStatus
 
 _UNHEALTHY_AFTER_S = 60
 _MAX_UNSTORED = 1000
@@ -23,17 +23,22 @@ _MAX_UNSTORED = 1000
 class Reporter:
     """Any thread may log an event."""
 
-    def __init__(self, node_name: str, log: Log, listener: socket.socket, memory: MemoryWatch) -> None:
-        self._node = node = NodeFigures(name=node_name, memory_limit_bytes=memory.limit_bytes)
-        self.metrics = Metrics(node, memory.measure)
-        self.outlook = Outlook()
+    def __init__(
+        self, node_name: str, log: Log, memory_limit_bytes: int | None, measure_memory: Callable[[], int]
+    ) -> None:
+        self._node = NodeFigures(name=node_name, memory_limit_bytes=memory_limit_bytes)
+        self.metrics = Metrics(self._node, measure_memory)
+        self.job_status = JobStatus()
         # This node's own events, until there is a coordinator to store them.
         self.unstored: collections.deque[Event] = collections.deque(maxlen=_MAX_UNSTORED)
         self.kinds_logged: set[str] = set()
         self._log, self._shown_at = log, math.inf
+
+    def serve(self, listener: socket.socket) -> None:
+        """Answers /metrics, /healthz and /readyz from now on."""
         checks = {
             "/healthz": lambda: time.monotonic() - self._shown_at < _UNHEALTHY_AFTER_S,
-            "/readyz": lambda: node.is_training,
+            "/readyz": lambda: self._node.is_training,
         }
         registry = CollectorRegistry()
         registry.register(self.metrics)
@@ -41,7 +46,7 @@ class Reporter:
 
     def note(self, kind: str, **details: Any) -> None:
         """An event of this node alone."""
-        event = new_event(kind, self.outlook.progress.step, node=self._node.name, **details)
+        event = new_event(kind, self.job_status.progress.step, node=self._node.name, **details)
         self.unstored.append(event)
         self.log(event)
 
@@ -58,7 +63,7 @@ class Reporter:
         self._log.event(event)
 
     def show(self, is_ready: bool) -> None:
-        progress = self.outlook.progress
+        progress = self.job_status.progress
         self._node.is_training, self._shown_at = is_ready, time.monotonic()
         if is_ready and progress.loss is not None and progress.total_steps:
             self._log.progress(progress.step, progress.total_steps, progress.loss)

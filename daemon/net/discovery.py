@@ -15,19 +15,19 @@ from ...storage.run.heartbeat import MISSED_BEATS_TO_EXPIRE
 from ...storage.run.outsiders import Outsiders
 from ...storage.run.record import Peer, RunRecord
 from ...storage.run.run import Run
-from ..control.election import Election, NoEntry
+from ..control.election import Election, HandshakeFailure
 from ..settings import Settings
 from . import addresses
-from .handshake import knock_at
-from .protocol import Knock
+from .handshake import handshake
+from .protocol import HandshakeRequest
 from .reachability import failures_to_connect
 from .traits import digest
 
-_KNOCK_TIMEOUT_S = 1.0
+_HANDSHAKE_TIMEOUT_S = 1.0
 _FIRST_PAUSE_S = 0.02
 
 
-class Seeker(ABC):
+class LeaderDiscovery(ABC):
     def __init__(
         self, settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
     ) -> None:
@@ -41,14 +41,14 @@ class Seeker(ABC):
         """The run if this node is to coordinate, and else a connection to the node that does."""
 
 
-class JournalSeeker(Seeker):
+class JournalDiscovery(LeaderDiscovery):
     def __init__(
         self, settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
     ) -> None:
         super().__init__(settings, store, me, traits, warn)
         self._beat_s = settings.timeouts.beat_s
         expiry_s = MISSED_BEATS_TO_EXPIRE * self._beat_s
-        self._election = Election(store, me, settings.rules, digest(traits), expiry_s, self._knock)
+        self._election = Election(store, me, settings.rules, digest(traits), expiry_s, self._handshake)
         self._outsiders = Outsiders(store)
         self._is_outside, self._next_beat, self._warning = False, 0.0, ""
         probe(store)
@@ -71,11 +71,11 @@ class JournalSeeker(Seeker):
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, self._beat_s / 2)
 
-    def _knock(self, record: RunRecord) -> socket.socket | NoEntry:
+    def _handshake(self, record: RunRecord) -> socket.socket | HandshakeFailure:
         peer = record.coordinator
         assert peer
-        knock = Knock(self._me.name, peer.id, record.term, self._traits)
-        return knock_at((peer.host, peer.port), knock, _KNOCK_TIMEOUT_S)
+        request = HandshakeRequest(self._me.name, peer.id, record.term, self._traits)
+        return handshake((peer.host, peer.port), request, _HANDSHAKE_TIMEOUT_S)
 
     def _wait_outside(self, coordinator: Peer) -> None:
         address = addresses.format_address(coordinator.host, coordinator.port)
@@ -84,7 +84,7 @@ class JournalSeeker(Seeker):
         if time.monotonic() >= self._next_beat:
             self._is_outside, self._next_beat = True, time.monotonic() + self._beat_s
             others = [each.peer for each in self._outsiders.living() if each.peer != self._me]
-            reached = len(others) - len(failures_to_connect(others, _KNOCK_TIMEOUT_S))
+            reached = len(others) - len(failures_to_connect(others, _HANDSHAKE_TIMEOUT_S))
             self._outsiders.enter(self._me, 1 + reached)
 
     def _come_inside(self) -> None:
@@ -99,7 +99,7 @@ class JournalSeeker(Seeker):
             self._warn(message)
 
 
-class FixedSeeker(Seeker):
+class FixedDiscovery(LeaderDiscovery):
     """As in torchrun: the coordinator is on the machine that the command line names."""
 
     def find(self, must_write_first: bool) -> Run | socket.socket:
@@ -111,8 +111,10 @@ class FixedSeeker(Seeker):
             self.listener = self.listener or self._try_to_listen(*pool.endpoint)
             if self.listener:
                 return Run.open(self._store, rules.script, rules.accept_changes, self._me)
-            answer = knock_at(pool.endpoint, Knock(self._me.name, "", 0, self._traits), _KNOCK_TIMEOUT_S)
-            if not isinstance(answer, NoEntry):
+            answer = handshake(
+                pool.endpoint, HandshakeRequest(self._me.name, "", 0, self._traits), _HANDSHAKE_TIMEOUT_S
+            )
+            if not isinstance(answer, HandshakeFailure):
                 return answer
             if waited_s > self._settings.timeouts.heartbeat_s and not has_warned:
                 has_warned = True

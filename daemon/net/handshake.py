@@ -4,98 +4,102 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
-from ...ops.errors import Occupied
+from ...ops.errors import RunInUse
 from ...ops.ipc.framing import Unframer, frame
-from ..control.election import NoEntry
+from ..control.election import HandshakeFailure
 from ..control.run_state import differences
-from .message_socket import Line
-from .protocol import MAX_KNOCK_BYTES, Answer, Knock
+from .message_socket import MessageSocket
+from .protocol import MAX_HANDSHAKE_BYTES, HandshakeReply, HandshakeRequest
 
 _PATIENCE_S = 5
 _MAX_WAITING = 1024
 
 
-class Door:
+class HandshakeServer:
     def __init__(self, node_id: str, traits: dict[str, str], listener: socket.socket | None) -> None:
         self._node_id, self._traits = node_id, traits
         self._listeners: list[socket.socket] = []
-        self._waiting: dict[Line, tuple[float, Knock | None]] = {}
+        self._waiting: dict[MessageSocket, tuple[float, HandshakeRequest | None]] = {}
         # The last term that this node has held and given up.
         self.ended_term = 0
         if listener:
             self.listen_on(listener)
 
     @property
-    def sources(self) -> list[socket.socket | Line]:
+    def sources(self) -> list[socket.socket | MessageSocket]:
         return [*self._listeners, *self._waiting]
 
     def listen_on(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._listeners.append(listener)
 
-    def answer(self, term: int | None, now: float) -> Iterator[tuple[Knock, socket.socket | str]]:
+    def answer(self, term: int | None, now: float) -> Iterator[tuple[HandshakeRequest, socket.socket | str]]:
         """Yields each knock for `term`, the one that this node holds, with its connection or its refusal."""
         for listener in self._listeners:
             with contextlib.suppress(OSError):
                 while len(self._waiting) < _MAX_WAITING:
-                    self._waiting[Line(listener.accept()[0], Knock, MAX_KNOCK_BYTES)] = (now, None)
-        for line, (since, knock) in list(self._waiting.items()):
-            knock = next(iter(line.receive()), knock)
-            self._waiting[line] = (since, knock)
+                    self._waiting[
+                        MessageSocket(listener.accept()[0], HandshakeRequest, MAX_HANDSHAKE_BYTES)
+                    ] = (now, None)
+        for channel, (since, request) in list(self._waiting.items()):
+            request = next(iter(channel.receive()), request)
+            self._waiting[channel] = (since, request)
             # A knock for a term that this node has only just won waits until it has taken office.
-            answer = self._answer_to(knock, term) if knock and line.is_open else None
-            if not answer and line.is_open and now - since < _PATIENCE_S:
+            answer = self._answer_to(request, term) if request and channel.is_open else None
+            if not answer and channel.is_open and now - since < _PATIENCE_S:
                 continue
-            del self._waiting[line]
+            del self._waiting[channel]
             if answer:
-                line.send(answer)
-            if knock and answer and answer.is_coordinator and not answer.refusal:
-                yield knock, line.socket
+                channel.send(answer)
+            if request and answer and answer.is_coordinator and not answer.refusal:
+                yield request, channel.socket
                 continue
-            line.close()
-            if knock and answer and answer.refusal:
-                yield knock, answer.refusal
+            channel.close()
+            if request and answer and answer.refusal:
+                yield request, answer.refusal
 
     def close(self) -> None:
         for source in self.sources:
             source.close()
 
-    def _answer_to(self, knock: Knock, term: int | None) -> Answer | None:
-        if knock.coordinator and (knock.coordinator != self._node_id or knock.term <= self.ended_term):
-            return Answer(is_coordinator=False)
-        if term is None or knock.term not in (0, term):
+    def _answer_to(self, request: HandshakeRequest, term: int | None) -> HandshakeReply | None:
+        if request.coordinator and (request.coordinator != self._node_id or request.term <= self.ended_term):
+            return HandshakeReply(is_coordinator=False)
+        if term is None or request.term not in (0, term):
             return None
-        return Answer(
-            True, "\n".join(differences(self._traits, knock.traits, "the job has {}, this node {}"))
+        return HandshakeReply(
+            True, "\n".join(differences(self._traits, request.traits, "the job has {}, this node {}"))
         )
 
 
-def knock_at(address: tuple[str, int], knock: Knock, timeout_s: float) -> socket.socket | NoEntry:
+def handshake(
+    address: tuple[str, int], request: HandshakeRequest, timeout_s: float
+) -> socket.socket | HandshakeFailure:
     """Raises Occupied if the job refuses this node."""
     try:
         with contextlib.ExitStack() as unless_let_in:
             connection = unless_let_in.enter_context(socket.create_connection(address, timeout_s))
-            connection.sendall(frame(knock))
-            unframer, answers = Unframer(Answer, MAX_KNOCK_BYTES), []
+            connection.sendall(frame(request))
+            unframer, answers = Unframer(HandshakeReply, MAX_HANDSHAKE_BYTES), []
             while not answers:
-                if not (data := connection.recv(MAX_KNOCK_BYTES)):
-                    return NoEntry.SILENT
+                if not (data := connection.recv(MAX_HANDSHAKE_BYTES)):
+                    return HandshakeFailure.SILENT
                 answers = list(unframer.feed(data))
             if answers[0].refusal:
                 raise refusal_error(answers[0].refusal.splitlines())
             if not answers[0].is_coordinator:
-                return NoEntry.VACANT
+                return HandshakeFailure.NOT_COORDINATOR
             unless_let_in.pop_all()
             return connection
     except (ConnectionRefusedError, ValueError):
-        return NoEntry.REFUSED
+        return HandshakeFailure.REFUSED
     except OSError:
-        return NoEntry.SILENT
+        return HandshakeFailure.SILENT
 
 
-def refusal_error(differences: list[str]) -> Occupied:
+def refusal_error(differences: list[str]) -> RunInUse:
     lines = "".join(f"  {line}\n" for line in differences[:20])
-    return Occupied(
+    return RunInUse(
         f"the job has refused this node, which differs from it:\n{lines}"
         "Start it as the other nodes were started, or stop them all first."
     )

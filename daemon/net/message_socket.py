@@ -15,7 +15,7 @@ from ..settings import LONGEST_CREDITED_S
 HANG_UP_S = 1.0
 
 
-class Line:
+class MessageSocket:
     def __init__(self, connection: socket.socket, incoming: Any, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
@@ -77,16 +77,16 @@ class Line:
                 self.socket.shutdown(socket.SHUT_WR)
 
 
-def hang_up(lines: Iterable[Line], timeout_s: float) -> None:
+def hang_up(channels: Iterable[MessageSocket], timeout_s: float) -> None:
     """Waits for the other ends to close, because closing first can discard our last messages."""
-    lines, deadline = list(lines), time.monotonic() + timeout_s
-    while (waiting := [line for line in lines if line.is_open]) and time.monotonic() < deadline:
+    channels, deadline = list(channels), time.monotonic() + timeout_s
+    while (waiting := [channel for channel in channels if channel.is_open]) and time.monotonic() < deadline:
         poller = select.poll()
-        for line in waiting:
-            line.finish_sending()
-            poller.register(line, line.poll_mask)
+        for channel in waiting:
+            channel.finish_sending()
+            poller.register(channel, channel.poll_mask)
         poller.poll(50)
-        for line in waiting:
-            line.receive()
-    for line in lines:
-        line.close()
+        for channel in waiting:
+            channel.receive()
+    for channel in channels:
+        channel.close()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...ops.errors import Occupied
+from ...ops.errors import RunInUse
 from ...ops.quantities import format_duration
 from ...storage.backends.store import StorageError
 
@@ -16,7 +16,7 @@ _PAUSE_S = 1.0
 _PATIENCE_WITH_REFUSALS_S = 60
 
 
-def patiently(
+def retry_opening(
     call: Callable[[], T],
     timeout_s: float | None,
     warn: Callable[[str], None],
@@ -26,7 +26,7 @@ def patiently(
     while True:
         try:
             return call()
-        except (Occupied, StorageError) as error:
+        except (RunInUse, StorageError) as error:
             is_refusal = isinstance(error, StorageError) and error.refused
             limit_s = min(timeout_s or 0, _PATIENCE_WITH_REFUSALS_S if is_refusal else math.inf)
             if time.monotonic() - started >= limit_s:

@@ -5,17 +5,17 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ...ops.errors import ExitCode, GaveUp, OutlastError, UsageError
-from ...ops.ipc.messages import FromRank, ToRank, Trouble
+from ...ops.ipc.messages import Fault, FromRank, ToRank
 from ...ops.ipc.rank_progress import Phase
 from ...storage.checkpoint.manifest import FileEntry
 from ...storage.run.heartbeat import Progress
 from ...storage.run.record import Peer
 from ..settings import MAX_RANKS
 
-MAX_KNOCK_BYTES = 64 * 1024
+MAX_HANDSHAKE_BYTES = 64 * 1024
 
 
-class Knock(Struct, frozen=True, tag=True):
+class HandshakeRequest(Struct, frozen=True, tag="Knock"):
     """The first message on a connection. It and its answer stay the same in every version."""
 
     name: str
@@ -26,7 +26,7 @@ class Knock(Struct, frozen=True, tag=True):
     traits: dict[str, str]
 
 
-class Answer(Struct, frozen=True, tag=True):
+class HandshakeReply(Struct, frozen=True, tag="Answer"):
     is_coordinator: bool
     refusal: str = ""
 
@@ -54,14 +54,14 @@ class Idle(Struct, frozen=True, tag=True):
     store_port: int
 
 
-class Said(Struct, frozen=True, tag=True):
+class RankMessage(Struct, frozen=True, tag=True):
     number: int
     message: FromRank
 
 
 class Failed(Struct, frozen=True, tag=True):
     number: int
-    trouble: Trouble
+    fault: Fault
 
 
 class Done(Struct, frozen=True, tag=True):
@@ -94,7 +94,7 @@ class UploadFailed(Struct, frozen=True, tag=True):
     refused: bool
 
 
-class Pulse(Struct, frozen=True, tag=True, kw_only=True):
+class NodeStatus(Struct, frozen=True, tag=True, kw_only=True):
     # Optimizer steps, for a script without a Trainer.
     step: int = 0
     # Each rank's phase, if none has moved for a whole step timeout.
@@ -104,7 +104,7 @@ class Pulse(Struct, frozen=True, tag=True, kw_only=True):
     unreachable: frozenset[str] = frozenset()
 
 
-class Note(Struct, frozen=True, tag=True):
+class LogEvent(Struct, frozen=True, tag=True):
     """An event: from a node to be stored, or from the coordinator to be logged."""
 
     event: dict[str, Any]
@@ -135,7 +135,7 @@ class Peers(Struct, frozen=True, tag=True):
     peers: tuple[Peer, ...]
 
 
-class Outlook(Struct, frozen=True, tag=True, kw_only=True):
+class JobStatus(Struct, frozen=True, tag=True, kw_only=True):
     """How the job is doing. It is also the coordinator's sign of life."""
 
     progress: Progress = Progress()
@@ -176,12 +176,12 @@ class WindDown(Struct, frozen=True, tag=True):
     """The run is being stopped. Ranks that are in no loop get SIGTERM."""
 
 
-class Tell(Struct, frozen=True, tag=True):
+class SendToRank(Struct, frozen=True, tag=True):
     number: int
     message: ToRank
 
 
-class Blame(Struct, frozen=True, tag=True):
+class ReportHang(Struct, frozen=True, tag=True):
     """Report this rank as hung, with its stack."""
 
     number: int
@@ -208,28 +208,39 @@ class StorageWorks(Struct, frozen=True, tag=True):
     pass
 
 
-class StandAside(Struct, frozen=True, tag=True):
+class SitOut(Struct, frozen=True, tag=True):
     """Only this node's uploads fail. It may come back when it can write again."""
 
 
 FromNode = (
-    Join | Idle | Said | Failed | Done | Leaving | Stored | UploadFailed | StorageWorks | Pulse | Note | End
+    Join
+    | Idle
+    | RankMessage
+    | Failed
+    | Done
+    | Leaving
+    | Stored
+    | UploadFailed
+    | StorageWorks
+    | NodeStatus
+    | LogEvent
+    | End
 )
 ToNode = (
     Welcome
     | Peers
-    | Outlook
+    | JobStatus
     | Start
     | Replace
     | Kill
     | Halt
     | WindDown
-    | Tell
-    | Blame
+    | SendToRank
+    | ReportHang
     | Upload
     | CancelUpload
     | TryStorage
-    | StandAside
-    | Note
+    | SitOut
+    | LogEvent
     | End
 )

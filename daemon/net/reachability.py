@@ -14,7 +14,7 @@ from ...storage.run.record import Peer
 _SECOND_TRY_AFTER_S = 0.5
 
 
-class Reach:
+class Reachability:
     def __init__(self, timeout_s: float) -> None:
         self.peers: tuple[Peer, ...] = ()
         self.unreachable: frozenset[str] = frozenset()

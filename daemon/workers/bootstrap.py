@@ -11,8 +11,8 @@ import traceback
 import types
 
 from ...ops.errors import ExitCode, OutlastError, UsageError, is_out_of_memory
-from ...ops.ipc.agent_channel import tether
-from ...ops.ipc.drill_channel import WITNESS_VARIABLE
+from ...ops.ipc.agent_channel import agent_channel
+from ...ops.ipc.drill_channel import DRILL_VARIABLE
 from ...ops.ipc.messages import Crashed
 from ...ops.schema.events import clean_text
 from ..settings import Command
@@ -35,7 +35,7 @@ def import_root(command: Command) -> str:
 
 
 def run_script(command: Command, count_steps: bool) -> None:
-    tied, pid = tether(), os.getpid()
+    tied, pid = agent_channel(), os.getpid()
     assert tied
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, tied.stack_fd)
@@ -43,8 +43,8 @@ def run_script(command: Command, count_steps: bool) -> None:
     for stream in (sys.stdout, sys.stderr):
         # Whole lines, so that ranks do not write into the middle of each other's.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[attr-defined]
-    if count_steps or WITNESS_VARIABLE in os.environ:
-        watch_optimizers(tied.beacon)
+    if count_steps or DRILL_VARIABLE in os.environ:
+        watch_optimizers(tied.progress)
     sys.argv = [command.target, *command.arguments]
     if sys.path[0] != import_root(command):
         sys.path.insert(0, import_root(command))

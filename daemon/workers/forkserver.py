@@ -15,7 +15,7 @@ import sys
 import msgspec
 
 from ...ops.imports import importing_for_good
-from ...ops.ipc.agent_channel import TETHER_VARIABLE
+from ...ops.ipc.agent_channel import CHANNEL_VARIABLE
 from ..settings import Command
 from .bootstrap import cold_command, import_root, run_script
 from .orphans import adopt_orphans, clear_children, die_with, kill_children
@@ -140,17 +140,17 @@ def _reap(agent: socket.socket, ranks: set[int]) -> None:
 
 
 def _become_rank(setup: Setup, launch: Launch, fds: list[int], warm: bool) -> None:
-    *tether_fds, lifeline, stdout, stderr = fds
+    *channel_fds, parent_pipe, stdout, stderr = fds
     os.setsid()
     adopt_orphans()
-    die_with(lifeline)
+    die_with(parent_pipe)
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
     for number in (*_SHIELDED, signal.SIGCHLD):
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SHIELDED)
-    os.environ.update(launch.environment, **{TETHER_VARIABLE: ",".join(map(str, tether_fds))})
+    os.environ.update(launch.environment, **{CHANNEL_VARIABLE: ",".join(map(str, channel_fds))})
 
     command = launch.command or setup.command
     arguments = (text.replace("${local_rank}", str(launch.local_rank)) for text in command.arguments)

@@ -14,7 +14,7 @@ from ...ops.ipc.agent_channel import LAZY_GLOO_VARIABLE
 from ...ops.ipc.messages import Crashed, FromRank
 from ...ops.quantities import format_duration
 from ...storage.checkpoint.slot import new_slot
-from ..net.message_socket import Line
+from ..net.message_socket import MessageSocket
 from ..settings import Command
 from .forkserver import Launch
 from .launcher import Launcher
@@ -96,17 +96,17 @@ class Node:
             os.write(self._waker, b"!")
 
     def poll(
-        self, timeout_s: float, others: list[socket.socket | Line]
+        self, timeout_s: float, others: list[socket.socket | MessageSocket]
     ) -> Iterator[tuple[Rank, FromRank | Exit]]:
         """A rank's last messages come before its exit. News on `others` ends the wait too."""
         poller = select.poll()
-        listening = [rank for rank in self.ranks.values() if rank.line.is_open]
+        listening = [rank for rank in self.ranks.values() if rank.channel.is_open]
         now = time.monotonic()
-        lulls = {rank: rank.lull_ends - now for rank in listening if rank.lull_ends > now}
-        lines = [rank.line for rank in listening if rank not in lulls]
-        for source in (self._woken, self._launcher, *lines, *others):
-            poller.register(source, source.poll_mask if isinstance(source, Line) else select.POLLIN)
-        poller.poll(min([timeout_s, *lulls.values()]) * 1000)
+        pauses = {rank: rank.read_after - now for rank in listening if rank.read_after > now}
+        channels = [rank.channel for rank in listening if rank not in pauses]
+        for source in (self._woken, self._launcher, *channels, *others):
+            poller.register(source, source.poll_mask if isinstance(source, MessageSocket) else select.POLLIN)
+        poller.poll(min([timeout_s, *pauses.values()]) * 1000)
         with contextlib.suppress(BlockingIOError):
             os.read(self._woken, 4096)
 
@@ -121,7 +121,7 @@ class Node:
                 yield rank, Exit(rank.exit_code)
 
     def kill(self, rank: Rank) -> None:
-        rank.is_written_off = True
+        rank.is_exit_expected = True
         rank.signal(signal.SIGKILL)
 
     def close(self) -> None:

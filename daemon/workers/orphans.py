@@ -23,13 +23,13 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
-def die_with(lifeline_fd: int) -> None:
+def die_with(parent_pipe_fd: int) -> None:
     """Has the kernel kill our process group when the pipe's writer is gone. It works on a frozen one too."""
-    fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    fcntl.fcntl(parent_pipe_fd, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(parent_pipe_fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(parent_pipe_fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     with contextlib.suppress(BlockingIOError):
-        if os.read(lifeline_fd, 1) == b"":
+        if os.read(parent_pipe_fd, 1) == b"":
             os._exit(1)
 
 

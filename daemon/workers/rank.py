@@ -9,13 +9,13 @@ import time
 import psutil
 
 from ...ops.ipc.messages import FromRank, Hello, Plan, Ready, StepDone, ToRank
-from ...ops.ipc.rank_progress import Beacon
-from ..net.message_socket import Line
+from ...ops.ipc.rank_progress import RankProgress
+from ..net.message_socket import MessageSocket
 from ..net.protocol import End, Failed
 from .bootstrap import STACK_SIGNAL
 
 # Waking the agent for each of a tiny model's steps would cost a fifth of them.
-_LULL_S = 0.025
+_READ_PAUSE_S = 0.025
 _STACK_TIMEOUT_S = 1.0
 _MAX_STACK_BYTES = 256 * 1024
 _OUTERMOST_FRAMES = (b" in <module>\n", b" in _run_module_as_main\n", b"  ...\n")
@@ -31,43 +31,43 @@ class Rank:
         self.is_late = is_late
         self.exit_code: int | None = None
         # Its failure has been dealt with, or it was told to go, so its exit is no news.
-        self.is_written_off = False
+        self.is_exit_expected = False
         # What a new coordinator must be told: the loop that it is in, what it waits with, or how it failed.
         self.hello: Hello | None = None
         self.ready: Ready | None = None
-        self.last_word: Failed | End | None = None
+        self.failure: Failed | End | None = None
         self.has_trained = self.has_left_loop = False
         # Until then, what it says can wait to be read.
-        self.lull_ends = self._stepped_at = 0.0
+        self.read_after = self._stepped_at = 0.0
         ours, self._their_channel = socket.socketpair()
-        self.line = Line(ours, FromRank)
-        self._beacon_fd = os.memfd_create("outlast-beacon")
-        self.beacon = Beacon(self._beacon_fd)
+        self.channel = MessageSocket(ours, FromRank)
+        self._progress_fd = os.memfd_create("outlast-progress")
+        self.progress = RankProgress(self._progress_fd)
         self._stack_fd = os.memfd_create("outlast-stack")
-        self._their_lifeline, self._lifeline = os.pipe()
+        self._their_parent_pipe, self._parent_pipe = os.pipe()
 
     @property
     def is_active(self) -> bool:
-        return self.exit_code is None and not self.is_written_off
+        return self.exit_code is None and not self.is_exit_expected
 
     def their_fds(self) -> list[int]:
         return [
             self._their_channel.fileno(),
-            self._beacon_fd,
+            self._progress_fd,
             self.slot_fd,
             self._stack_fd,
-            self._their_lifeline,
+            self._their_parent_pipe,
         ]
 
     def close_their_fds(self) -> None:
         self._their_channel.close()
-        os.close(self._beacon_fd)
-        os.close(self._their_lifeline)
+        os.close(self._progress_fd)
+        os.close(self._their_parent_pipe)
 
     def close(self) -> None:
-        self.line.close()
+        self.channel.close()
         os.close(self._stack_fd)
-        os.close(self._lifeline)
+        os.close(self._parent_pipe)
 
     def send(self, message: ToRank) -> None:
         if isinstance(message, Plan):
@@ -76,17 +76,17 @@ class Rank:
                 self.hello, self.has_left_loop = None, True
             else:
                 self.in_world, self.has_trained = message.rank, True
-        self.lull_ends = self._stepped_at = 0
-        self.line.send(message)
+        self.read_after = self._stepped_at = 0
+        self.channel.send(message)
 
     def receive(self) -> list[FromRank]:
-        messages = self.line.receive()
-        if self.line.is_garbled:
+        messages = self.channel.receive()
+        if self.channel.is_garbled:
             self.signal(signal.SIGKILL)  # Something in it wrote to our descriptor, so it cannot be trusted.
         if messages:
             now, has_stepped = time.monotonic(), isinstance(messages[-1], StepDone)
-            is_quick = has_stepped and now - self._stepped_at < _LULL_S * len(messages) / 2
-            self.lull_ends, self._stepped_at = (now + _LULL_S) * is_quick, now * has_stepped
+            is_quick = has_stepped and now - self._stepped_at < _READ_PAUSE_S * len(messages) / 2
+            self.read_after, self._stepped_at = (now + _READ_PAUSE_S) * is_quick, now * has_stepped
         return messages
 
     def remember(self, message: FromRank) -> None:

@@ -7,9 +7,9 @@ import threading
 
 from .framing import frame
 from .messages import FromRank
-from .rank_progress import Beacon
+from .rank_progress import RankProgress
 
-TETHER_VARIABLE = "_OUTLAST_TETHER"
+CHANNEL_VARIABLE = "_OUTLAST_CHANNEL"
 RUN_ID_VARIABLE = "_OUTLAST_RUN_ID"
 RUN_URL_VARIABLE = "OUTLAST_RUN_URL"
 REPLAY_VARIABLE = "_OUTLAST_REPLAY"
@@ -17,13 +17,13 @@ REPLAY_VARIABLE = "_OUTLAST_REPLAY"
 LAZY_GLOO_VARIABLE = "TORCH_GLOO_LAZY_INIT"
 
 
-class Tether:
-    def __init__(self, channel_fd: int, beacon_fd: int, slot_fd: int, stack_fd: int) -> None:
-        for fd in (channel_fd, beacon_fd, slot_fd, stack_fd):
+class AgentChannel:
+    def __init__(self, channel_fd: int, progress_fd: int, slot_fd: int, stack_fd: int) -> None:
+        for fd in (channel_fd, progress_fd, slot_fd, stack_fd):
             os.set_inheritable(fd, False)
         self.channel = socket.socket(fileno=channel_fd)
         self.channel.setblocking(True)
-        self.beacon = Beacon(beacon_fd)
+        self.progress = RankProgress(progress_fd)
         self.slot_fd = slot_fd
         self.stack_fd = stack_fd
         self._sending = threading.Lock()
@@ -34,8 +34,8 @@ class Tether:
 
 
 @functools.cache
-def tether() -> Tether | None:
+def agent_channel() -> AgentChannel | None:
     """None in a process that no agent started."""
     # Taken out of the environment so that this process's children do not pose as the rank.
-    fds = os.environ.pop(TETHER_VARIABLE, None)
-    return Tether(*map(int, fds.split(","))) if fds else None
+    fds = os.environ.pop(CHANNEL_VARIABLE, None)
+    return AgentChannel(*map(int, fds.split(","))) if fds else None

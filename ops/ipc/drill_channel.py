@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from .framing import Unframer, frame
 
-WITNESS_VARIABLE = "_OUTLAST_WITNESS"
+DRILL_VARIABLE = "_OUTLAST_DRILL"
 
 
 class Arrived(Struct, frozen=True, tag=True):
@@ -34,10 +34,10 @@ class Stepped(Struct, frozen=True, tag=True, kw_only=True):
 
 
 class Resume(Struct, frozen=True):
-    spoil_next_step: bool = False
+    inject_nan: bool = False
 
 
-class Witness:
+class DrillChannel:
     def __init__(self, address: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(f"\0{address}")
@@ -63,6 +63,6 @@ class Witness:
 
 
 @functools.cache
-def witness() -> Witness | None:
-    address = os.environ.get(WITNESS_VARIABLE)
-    return Witness(address) if address else None
+def drill_channel() -> DrillChannel | None:
+    address = os.environ.get(DRILL_VARIABLE)
+    return DrillChannel(address) if address else None

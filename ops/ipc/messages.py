@@ -23,7 +23,7 @@ class Position(Struct, frozen=True):
     scores: Scores = (None, None)
 
 
-class Trouble(Struct, frozen=True, kw_only=True):
+class Fault(Struct, frozen=True, kw_only=True):
     """Something that went wrong in the attempt at `step`."""
 
     kind: Literal[
@@ -72,7 +72,7 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     served_step: int
     # Names the process group and how far it has got. It is kept if all ranks agree.
     group_mark: str | None = None
-    trouble: Trouble | None = None
+    fault: Fault | None = None
     finished: bool = False
     # The decisions that the state was made under. A node that was away may have missed some.
     skips: tuple[Span, ...] = ()
@@ -81,7 +81,7 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     needs_ranks: int = 1
 
 
-class Effort(Struct, frozen=True, array_like=True):
+class ComputeTime(Struct, frozen=True, array_like=True):
     """A rank's own work in a step: loading, forward and backward, but no waiting for peers."""
 
     samples: int
@@ -92,7 +92,7 @@ class StepDone(Struct, frozen=True, tag=True):
     step: int
     row: Row
     # By rank.
-    efforts: tuple[Effort, ...]
+    compute_times: tuple[ComputeTime, ...]
     # How long a snapshot has held this rank up since the step before.
     stall_s: float
 
@@ -103,7 +103,7 @@ class Recorded(Struct, frozen=True, tag=True):
     rows: list[Row]
 
 
-class Remark(Struct, frozen=True, tag=True):
+class RankEvent(Struct, frozen=True, tag=True):
     """An event that only a rank knows of."""
 
     kind: str
@@ -185,7 +185,7 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     # Where `break` or `stop()` ended this loop, in case a recovery has gone back before that.
     end_step: int | None = None
     storage_timeout_s: float = 0
-    incident: Trouble | None = None
+    incident: Fault | None = None
     skips: tuple[Span, ...] = ()
     splits: tuple[Split, ...] = ()
     # Steps up to this one have been seen before.
@@ -224,6 +224,6 @@ class Uploaded(Struct, frozen=True, tag=True):
     frozen_digest: str
 
 
-News = StepDone | Recorded | Remark | Restored | SaveDelayed
-FromRank = Hello | Ready | News | Share | Crashed
+Report = StepDone | Recorded | RankEvent | Restored | SaveDelayed
+FromRank = Hello | Ready | Report | Share | Crashed
 ToRank = Plan | Regroup | RegroupSoon | SaveNow | Uploaded

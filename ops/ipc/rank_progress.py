@@ -42,11 +42,11 @@ class Phase(IntEnum):
         return spelled_out.get(self, self.name.lower().replace("_", " "))
 
 
-_PULSE, _MOVES, _PHASE, _STEP, _SIGNAL, _IS_WARM = range(6)
+_TICKS, _MOVES, _PHASE, _STEP, _SIGNAL, _IS_WARM = range(6)
 _SIZE_BYTES = 48
 
 
-class Beacon:
+class RankProgress:
     def __init__(self, fd: int | None = None) -> None:
         if fd is not None:
             os.ftruncate(fd, _SIZE_BYTES)
@@ -58,11 +58,11 @@ class Beacon:
         if step is not None:
             words[_STEP] = step
         words[_MOVES] += 1
-        words[_PULSE] += 1
+        words[_TICKS] += 1
 
     def show_alive(self) -> None:
         """For a rank that waits on others: it has not moved, but it is not the one that is stuck."""
-        self._words[_PULSE] += 1
+        self._words[_TICKS] += 1
 
     def show_warm(self) -> None:
         """A step in which this rank computed has been finished, so its peers have warmed up too."""
@@ -72,8 +72,8 @@ class Beacon:
         self._words[_SIGNAL] = number
 
     @property
-    def pulse(self) -> int:
-        return self._words[_PULSE]
+    def ticks(self) -> int:
+        return self._words[_TICKS]
 
     @property
     def moves(self) -> int:

@@ -10,7 +10,7 @@ _ROOM_BYTES = 1024**2
 _MAX_BYTES = 16 * _ROOM_BYTES
 
 
-class Outlet:
+class ConsoleWriter:
     """With `queued`, a thread does the writing, and what does not fit in its queue is dropped."""
 
     def __init__(self, fd: int, queued: bool) -> None:

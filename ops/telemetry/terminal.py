@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..quantities import format_duration
-from .console_writer import Outlet, is_file
+from .console_writer import ConsoleWriter, is_file
 
 STDOUT, STDERR = 1, 2
 _ERASE_LINE = b"\r\x1b[2K"
@@ -24,7 +24,9 @@ _REDRAW_S = 0.1
 
 class Terminal:
     def __init__(self, never_block: bool = False) -> None:
-        self._outlets = {fd: Outlet(fd, queued=never_block and not is_file(fd)) for fd in (STDOUT, STDERR)}
+        self._writers = {
+            fd: ConsoleWriter(fd, queued=never_block and not is_file(fd)) for fd in (STDOUT, STDERR)
+        }
         self.interactive = os.isatty(STDERR)
         self.stdout_is_stderr = False
         with contextlib.suppress(OSError):
@@ -35,8 +37,8 @@ class Terminal:
         self._mid_line = False
         self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=100)
 
-    def outlet(self, stream: int) -> Outlet:
-        return self._outlets[STDERR if self.stdout_is_stderr else stream]
+    def outlet(self, stream: int) -> ConsoleWriter:
+        return self._writers[STDERR if self.stdout_is_stderr else stream]
 
     def say(self, line: str, stream: int = STDERR) -> None:
         """On a line of its own, even if a rank has left one unfinished."""
@@ -44,7 +46,7 @@ class Terminal:
 
     def write(self, data: bytes, stream: int = STDERR, fresh_line: bool = False) -> None:
         outlet = self.outlet(stream)
-        if outlet is not self._outlets[STDERR]:
+        if outlet is not self._writers[STDERR]:
             return outlet.put(data)
         with self._lock:
             before = _ERASE_LINE if self._bar_is_shown else b"\n" if fresh_line and self._mid_line else b""

@@ -13,7 +13,7 @@ _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 2.0
 
 
-def persist(call: Callable[[], T], on_failure: Callable[[StorageError], None]) -> T:
+def retry(call: Callable[[], T], on_failure: Callable[[StorageError], None]) -> T:
     """Tries until the call succeeds or `on_failure` raises."""
     pause = _FIRST_PAUSE_S
     while True:

@@ -9,7 +9,7 @@ import uuid
 
 from msgspec.structs import replace
 
-from ...ops.errors import Occupied, UsageError
+from ...ops.errors import RunInUse, UsageError
 from ..backends.probe import probe
 from ..backends.store import Store
 from ..checkpoint.manifest import frozen_twin
@@ -132,8 +132,8 @@ def check_script(store: Store, record: RunRecord, script: str, accept_changes: b
         raise changed_run_error(store, [f"script: was {record.script}, now {script}"])
 
 
-def run_in_use_error(store: Store, heartbeat: Heartbeat) -> Occupied:
-    return Occupied(
+def run_in_use_error(store: Store, heartbeat: Heartbeat) -> RunInUse:
+    return RunInUse(
         f"the run at {store.url} is going on, in process {heartbeat.pid} on {heartbeat.host}.\n"
         "Stop that first, or use another --run-url for a new run. To share one job, give every node "
         "the same --nnodes MIN:MAX."

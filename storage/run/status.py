@@ -11,7 +11,7 @@ from .record import RunRecord
 _SILENT_AFTER_S = 15
 
 
-def standing_of(store: Store) -> dict[str, Any]:
+def status_of(store: Store) -> dict[str, Any]:
     record = Journal(store).read_existing()
     heartbeat = read_heartbeat(store, record.term)
     newest = record.checkpoints[-1] if record.checkpoints else None

@@ -40,7 +40,7 @@ _SLACK = {"descriptors": 25, "threads": 15, "bytes": 100 * 2**20}
 class Chaos:
     def __init__(self, cluster, minio, relay, seed):
         self.fired = collections.Counter()
-        self._job = cluster(f"1:{MAX_NODES}", *FLAGS, takes_orders=True, pace_s=0.03, patience_s=10)
+        self._job = cluster(f"1:{MAX_NODES}", *FLAGS, takes_orders=True, pace_s=0.03, collective_timeout_s=10)
         self._minio, self._relay, self._store = minio, relay, open_store(self._job.url)
         # The schedule has a generator to itself, so that it does not depend on how a race falls out.
         self._schedule, self._chance = random.Random(seed), random.Random(seed)

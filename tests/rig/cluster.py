@@ -120,10 +120,10 @@ class Cluster:
     def wait_for_seats(self):
         """A node that the journal does not name yet is not missed by the next coordinator."""
 
-        def seated():
+        def active():
             return {peer.name for peer in Journal(open_store(self.url)).read().nodes}
 
-        self.wait_for(lambda: seated() == {job.name for job in self.living}, "the journal")
+        self.wait_for(lambda: active() == {job.name for job in self.living}, "the journal")
 
     def wait_for_metric(self, name, value):
         """Summed over the nodes."""

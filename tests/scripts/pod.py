@@ -42,7 +42,7 @@ validation = Validation(
 )
 trainer = Trainer(model, optimizer, loss, Batches(samples, 24, 12), validation=validation, save_every=20)
 for step in trainer.steps(steps):
-    plan = trainer._replica.plan
+    plan = trainer._session.plan
     said = {"number": step.number, "time": time.time(), "generation": [plan.term, plan.generation]}
     print("step", json.dumps(said | {"world_size": trainer.world_size}), flush=True)
     if trainer.is_main and os.path.exists("stop"):

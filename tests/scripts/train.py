@@ -43,7 +43,7 @@ defaults = {
     "pace_s": 0,
     "hashes": False,
     "takes_orders": False,
-    "patience_s": None,
+    "collective_timeout_s": None,
 }
 options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
 if not options.cuda:
@@ -129,14 +129,14 @@ scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [15, 33], 0.5)
 optimizer.register_step_post_hook(lambda *_: maybe_strike("update", scheduler.last_epoch + 1) and None)
 optimizer.register_state_dict_pre_hook(strike_in_transfer)
 trainer = Trainer(model, optimizer, loss, data, scheduler=scheduler, save_every=options.save_every)
-trainer._link.patience_s = options.patience_s or trainer._link.patience_s
+trainer._link.collective_timeout_s = options.collective_timeout_s or trainer._link.collective_timeout_s
 
 try:
     for step in trainer.steps(10**6 if options.endless else options.steps):
         process = psutil.Process()
         usage = {"fds": process.num_fds(), "threads": process.num_threads()}
         place = {"rank": trainer.rank, "world_size": trainer.world_size, "hash": options.hashes and digest()}
-        place["generation"] = trainer._replica.plan.generation
+        place["generation"] = trainer._session.plan.generation
         say("step", number=step.number, loss=step.loss, replayed=step.replayed, **place, **usage)
         time.sleep(options.pace_s)
         if os.path.exists("told"):

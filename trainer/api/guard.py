@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...ops.errors import OutlastError, UsageError
-from ...ops.ipc.agent_channel import REPLAY_VARIABLE, tether
+from ...ops.ipc.agent_channel import REPLAY_VARIABLE, agent_channel
 from ...ops.ipc.messages import Hello
 from ...storage.checkpoint.shards import local_of
 from ...storage.run.weights import ABOUT
@@ -19,7 +19,7 @@ from ..logging.publisher import Logger
 from ..runtime.solo import explain_errors
 from ..runtime.startup import run_seed
 from .checks import check_loggers
-from .guard_workload import Guarding
+from .guard_workload import GuardWorkload
 
 
 class Guard(Loop[int]):
@@ -37,7 +37,7 @@ class Guard(Loop[int]):
         run_url: str | os.PathLike[str] | None = None,
         loggers: Sequence[Logger] = (),
     ) -> None:
-        if not tether():
+        if not agent_channel():
             explain_errors()
         if REPLAY_VARIABLE in os.environ:
             raise UsageError("a Guard saves no incidents, so there is nothing to replay.")
@@ -57,28 +57,28 @@ class Guard(Loop[int]):
         save_every, link = require_count("save_every", save_every), link_to(run_url)
         self._names, self._data = sorted(state), data
         with link.closing_on_error():
-            self._guarding = Guarding(state, data, loggers, link)
-        super().__init__(self._guarding, save_every, link)
+            self._workload = GuardWorkload(state, data, loggers, link)
+        super().__init__(self._workload, save_every, link)
 
     @property
     def batch(self) -> Any:
         """This rank's part of the step's batch, if that is one micro-batch."""
-        turns = self._guarding.turns()
+        turns = self._workload.turns()
         if len(turns) > 1:
             raise UsageError(
                 f"this step has {len(turns)} micro-batches on each rank.\nLoop over guard.micro_batches()."
             )
-        return self._guarding.fetch(0)
+        return self._workload.fetch(0)
 
     def micro_batches(self) -> Iterator[tuple[Any, float]]:
         """This rank's micro-batches, each with the factor for its mean loss. All ranks get as many.
 
         With those factors, the mean of the ranks' gradients is that of the mean over the global batch.
         """
-        work = self._guarding.current()
-        for number, (leaf, span) in enumerate(self._guarding.turns()):
+        work = self._workload.current()
+        for number, (leaf, span) in enumerate(self._workload.turns()):
             share = (span.end - span.start) / (work.batch.end - work.batch.start)
-            yield self._guarding.fetch(number), 0.0 if leaf is None else share * self.world_size
+            yield self._workload.fetch(number), 0.0 if leaf is None else share * self.world_size
 
     def steps(self, steps: int | None = None, *, epochs: int | None = None) -> Iterator[int]:
         """Restores, then yields the number of each step to do. After a rollback, the numbers go back."""
@@ -89,7 +89,7 @@ class Guard(Loop[int]):
 
         Those that are one number are also logged, as means over the calls and ranks.
         """
-        self._guarding.current()
+        self._workload.current()
         for name, value in values.items():
             if not isinstance(value, torch.Tensor | int | float):
                 try:
@@ -98,7 +98,7 @@ class Guard(Loop[int]):
                     raise UsageError(
                         f"check's {name} must be a number or a tensor; got {type(value).__name__}."
                     ) from None
-            self._guarding.checked.append(
+            self._workload.checked.append(
                 (name, local_of(value) if isinstance(value, torch.Tensor) else value)
             )
 
@@ -111,7 +111,7 @@ class Guard(Loop[int]):
         data = self._data
         identity = {"seed": str(run_seed()), "state": ", ".join(self._names)}
         return Hello(
-            identity=(identity_of(data) if data else {}) | identity | self._guarding.identity(),
+            identity=(identity_of(data) if data else {}) | identity | self._workload.identity(),
             settings={
                 "target": target.name,
                 "save_every": str(self._save_every),

@@ -13,13 +13,13 @@ from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Span
 from ...storage.run.weights import ABOUT
 from ..common.seeding import Purpose, derive, keeping_generators, seed_all
-from ..core.session import Replica, Work
+from ..core.session import Session, Workload
 from ..data.batches import Batches
 from ..data.feed import Assignment, Feed, assignments
 from ..data.streams import Mark
 from ..data.target import Target
 from ..distributed.gradients import is_finite
-from ..distributed.votes import Wishes, combined
+from ..distributed.votes import StepVotes, combined
 from ..logging.history import History
 from ..logging.publisher import Logger
 from ..runtime.link import Link
@@ -29,10 +29,10 @@ from ..state.optimizers import is_optimizer, parameters_of
 from ..state.state import State
 from ..step.stepper import NotFinite
 
-_Verdict = tuple[Wishes, list[tuple[str, float]], list[str], list[Mark]]
+_Report = tuple[StepVotes, list[tuple[str, float]], list[str], list[Mark]]
 
 
-class Guarding(Work):
+class GuardWorkload(Workload):
     is_bound = buffers_differ = True
 
     def __init__(
@@ -87,37 +87,37 @@ class Guarding(Work):
                 self._fetched = (number + 1, self._feed.get(span, is_expected=leaf is not None))
         return self._fetched[1]
 
-    def steps(self, replica: Replica, plan: Plan, target: Target) -> Generator[int, None, bool]:
-        replica.saver.save_if_owed(plan.position)
-        done, wishes, self._world_size = plan.position.step, Wishes(), plan.world_size
+    def steps(self, session: Session, plan: Plan, target: Target) -> Generator[int, None, bool]:
+        session.saver.save_if_owed(plan.position)
+        done, votes, self._world_size = plan.position.step, StepVotes(), plan.world_size
         for work in self._assignments(plan, target.end_cursor):
-            if wishes.stop or done == plan.end_step or target.excludes(work):
+            if votes.stop or done == plan.end_step or target.excludes(work):
                 break
-            if wishes.regroup:
+            if votes.regroup:
                 return False
-            replica.attempt(work)
-            self._link.beacon.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
+            session.attempt(work)
+            self._link.progress.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
             seed_all(
                 derive(derive(self._seed, Purpose.MICRO_BATCH, work.batch.start), Purpose.RANK, plan.rank),
                 self.device,
             )
-            with replica.changing_to(work):
+            with session.changing_to(work):
                 self._work, self._fetched = work, (0, None)
                 try:
                     yield work.step
                 finally:
                     self._work, self._fetched = None, (0, None)
                 self._has_warmed_up = True
-                wishes, figures = self._agree(replica, work)
-            self._link.beacon.show_warm()
+                votes, figures = self._agree(session, work)
+            self._link.progress.show_warm()
             loss, done = figures.pop("loss", None), work.step
             row = {"step": done, "loss": loss, **{f"train/{name}": value for name, value in figures.items()}}
             samples = work.batch.end - work.batch.start if self._data else None
-            replica.step_done((), row | self._rates() | {"samples": samples, "world_size": plan.world_size})
-            replica.pass_boundary(loss, wishes)
+            session.step_done((), row | self._rates() | {"samples": samples, "world_size": plan.world_size})
+            session.pass_boundary(loss, votes)
         return True
 
-    def spoil_next_step(self) -> None:
+    def inject_nan(self) -> None:
         self.checked.append(("the drill's value", math.nan))
 
     def drop_attempt(self) -> None:
@@ -144,23 +144,23 @@ class Guarding(Work):
         for step, cursor in enumerate(kept, plan.position.step + 1):
             yield Assignment(step, Span(cursor, cursor + 1), [], range(0))
 
-    def _agree(self, replica: Replica, work: Assignment) -> tuple[Wishes, dict[str, float]]:
+    def _agree(self, session: Session, work: Assignment) -> tuple[StepVotes, dict[str, float]]:
         checked, self.checked = self.checked, []
         numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
         flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
-        own = combined([replica.wishes(work.step), Wishes(stop=replica.stop_is_requested)])
+        own = combined([session.votes(work.step), StepVotes(stop=session.stop_is_requested)])
         marks = self._feed.take_marks() if self._feed else []
-        self._link.beacon.show(Phase.EXCHANGING)
-        verdicts = replica.group.gather((own, numbers, flawed, marks), _Verdict)
-        for rank, (_, _, names, _) in enumerate(verdicts):
+        self._link.progress.show(Phase.EXCHANGING)
+        reports = session.group.gather((own, numbers, flawed, marks), _Report)
+        for rank, (_, _, names, _) in enumerate(reports):
             if names:
                 raise NotFinite(f"{names[0]} is not finite on rank {rank}", ())
         if self._feed:
-            self._feed.commit([mark for *_, marks in verdicts for mark in marks])
+            self._feed.commit([mark for *_, marks in reports for mark in marks])
         by_name: dict[str, list[float]] = {}
-        for name, value in itertools.chain.from_iterable(verdict[1] for verdict in verdicts):
+        for name, value in itertools.chain.from_iterable(report[1] for report in reports):
             by_name.setdefault(name, []).append(value)
-        return combined(verdict[0] for verdict in verdicts), {
+        return combined(report[0] for report in reports), {
             name: sum(of) / len(of) for name, of in by_name.items()
         }
 

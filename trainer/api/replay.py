@@ -12,7 +12,7 @@ import torch
 from ...ops.errors import ExitCode, UsageError
 from ...ops.ipc.agent_channel import REPLAY_VARIABLE
 from ...ops.ipc.messages import FromRank, Plan, Ready
-from ...ops.ipc.rank_progress import Beacon
+from ...ops.ipc.rank_progress import RankProgress
 from ...ops.schema.stored import CheckpointRef, Span
 from ...storage.backends.urls import open_store
 from ...storage.checkpoint.reader import Reader
@@ -22,7 +22,7 @@ from ..common.results import unpack
 from ..common.seeding import Purpose, derive, seed_all
 from ..runtime.link import Link
 from ..step.stepper import Computation
-from .trainer_workload import Training
+from .trainer_workload import TrainerWorkload
 
 
 class ReplayLink(Link):
@@ -32,7 +32,7 @@ class ReplayLink(Link):
         order = msgspec.json.decode(os.environ[REPLAY_VARIABLE], type=tuple[str, CheckpointRef, str])
         # The receipt is a file that tells the command that the script has got as far as the replay.
         url, self.incident, self.receipt = order
-        super().__init__(Beacon(), -1, url, "replay")
+        super().__init__(RankProgress(), -1, url, "replay")
 
     def send(self, message: FromRank) -> None:
         pass
@@ -44,11 +44,11 @@ class ReplayLink(Link):
         pass
 
 
-def replay(it: Computation, training: Training, link: ReplayLink) -> int:
-    saved = Reader(open_store(link.url), link.incident).read(templates=training.state.templates())
-    training.state.enter_loop()
+def replay(computation: Computation, workload: TrainerWorkload, link: ReplayLink) -> int:
+    saved = Reader(open_store(link.url), link.incident).read(templates=workload.state.templates())
+    workload.state.enter_loop()
     try:
-        training.state.load(saved, without=("optimizer", "optimization"))
+        workload.state.load(saved, without=("optimizer", "optimization"))
     except UsageError as error:
         reason = str(error).splitlines()[0]
         raise UsageError(f"{reason}\nA replay needs the parameters that the run had.") from None
@@ -56,19 +56,19 @@ def replay(it: Computation, training: Training, link: ReplayLink) -> int:
     print(f"Replaying step {incident['step']}, where {incident['message']}.")
 
     def examine(batch: Any, span: Span, samples: list[Any]) -> list[str]:
-        seed_all(derive(it.seed, Purpose.BEFORE_STEP, incident["step"]), it.device)
-        with training.hooks.attempting(incident["step"]):
-            seed_all(derive(it.seed, Purpose.MICRO_BATCH, span.start), it.device)
-            return _examine(it, to_device(batch, it.device, fresh=True), samples)
+        seed_all(derive(computation.seed, Purpose.BEFORE_STEP, incident["step"]), computation.device)
+        with workload.hooks.attempting(incident["step"]):
+            seed_all(derive(computation.seed, Purpose.MICRO_BATCH, span.start), computation.device)
+            return _examine(computation, to_device(batch, computation.device, fresh=True), samples)
 
     found = False
     for micro_batch in incident["micro_batches"]:
         stored, samples = micro_batch["batch"], micro_batch["samples"]
         span = Span(micro_batch["cursor"], micro_batch["cursor"] + len(samples))
-        findings = examine(training.feed.read_now(span) if stored is None else stored, span, samples)
+        findings = examine(workload.feed.read_now(span) if stored is None else stored, span, samples)
         if findings and stored is not None:
             with contextlib.suppress(Exception):  # The data may not be on this machine.
-                if not examine(training.feed.read_now(span), span, samples):
+                if not examine(workload.feed.read_now(span), span, samples):
                     print(
                         f"The samples {samples} go non-finite as they were stored, but not as they are now."
                     )
@@ -82,21 +82,21 @@ def replay(it: Computation, training: Training, link: ReplayLink) -> int:
     return ExitCode.GAVE_UP if found else ExitCode.OK
 
 
-def _examine(it: Computation, batch: Any, samples: list[Any]) -> list[str]:
+def _examine(computation: Computation, batch: Any, samples: list[Any]) -> list[str]:
     findings: list[str] = []
     if where := _flaws(batch, samples):
         findings.append(f"The batch itself is not finite, in {where}.")
     forward: list[str] = []
     backward: list[str] = []
-    it.model.zero_grad()
-    with _watching(it.model, samples, forward, backward), torch.enable_grad():
-        with it.precision.autocast():
-            value, _, _ = unpack(it.loss(it.model, batch), len(samples))
+    computation.model.zero_grad()
+    with _watching(computation.model, samples, forward, backward), torch.enable_grad():
+        with computation.precision.autocast():
+            value, _, _ = unpack(computation.loss(computation.model, batch), len(samples))
         if value.requires_grad:
             value.backward()
     bad = [
         name
-        for name, p in it.model.named_parameters()
+        for name, p in computation.model.named_parameters()
         if p.grad is not None and not local_of(p.grad).isfinite().all()
     ]
     if value.isfinite() and not bad:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...ops.ipc.agent_channel import REPLAY_VARIABLE, tether
+from ...ops.ipc.agent_channel import REPLAY_VARIABLE, agent_channel
 from ...ops.ipc.messages import Hello
 from ..common.modes import Modes
 from ..common.results import Step, require_count, require_number
@@ -26,7 +26,7 @@ from ..step.precision import Precision
 from ..step.stepper import Computation, LossFunction
 from .checks import check_arguments
 from .replay import ReplayLink, replay
-from .trainer_workload import Features, Training
+from .trainer_workload import Features, TrainerWorkload
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
@@ -58,7 +58,7 @@ class Trainer(Loop[Step]):
         pretrained: Pretrained | Source | None = None,
         loggers: Sequence[Logger] = (),
     ) -> None:
-        if not tether():
+        if not agent_channel():
             explain_errors()
         self._features = features = Features(
             schedule=schedule_of(scheduler),
@@ -86,13 +86,13 @@ class Trainer(Loop[Step]):
         )
         link = ReplayLink() if REPLAY_VARIABLE in os.environ else link_to(run_url)
         with link.closing_on_error():
-            self._training = Training(self._computation, data, features, link)
-        super().__init__(self._training, save_every, link)
+            self._workload = TrainerWorkload(self._computation, data, features, link)
+        super().__init__(self._workload, save_every, link)
 
     @property
     def last_validation(self) -> dict[str, float]:
         """The figures of the last validation, with those of the EMA under `ema/`."""
-        return dict(self._training.validator.latest) if self._training.validator else {}
+        return dict(self._workload.validator.latest) if self._workload.validator else {}
 
     def steps(self, steps: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
         """Restores, then yields after each update until the run has done `steps` or `epochs` in all.
@@ -101,7 +101,7 @@ class Trainer(Loop[Step]):
         """
         target = Target.of(self._data, steps, epochs)
         if isinstance(self._link, ReplayLink):
-            raise SystemExit(replay(self._computation, self._training, self._link))
+            raise SystemExit(replay(self._computation, self._workload, self._link))
         return self._steps_to(target)
 
     def fit(self, steps: int | None = None, *, epochs: int | None = None) -> None:
@@ -110,12 +110,12 @@ class Trainer(Loop[Step]):
 
     def before_step(self, hook: Hook) -> Hook:
         """Has `hook(step_number)` run on every rank before each attempt at a step. It can be a decorator."""
-        self._training.hooks.before_step.append(hook)
+        self._workload.hooks.before_step.append(hook)
         return hook
 
     def after_update(self, hook: Hook) -> Hook:
         """Has `hook(step_number)` run on every rank as a part of each update. It may change any state."""
-        self._training.hooks.after_update.append(hook)
+        self._workload.hooks.after_update.append(hook)
         return hook
 
     def on_batch(self, every: int) -> Callable[[Hook], Hook]:
@@ -123,7 +123,7 @@ class Trainer(Loop[Step]):
         every = require_count("every", every)
 
         def register(hook: Hook) -> Hook:
-            self._training.hooks.on_batch.append((every, hook))
+            self._workload.hooks.on_batch.append((every, hook))
             return hook
 
         return register
@@ -133,12 +133,12 @@ class Trainer(Loop[Step]):
         return Modes(self.model).restore
 
     def _hello(self, target: Target) -> Hello:
-        it, features, training = self._computation, self._features, self._training
+        computation, features, workload = self._computation, self._features, self._workload
         ema, parameters = features.ema, list(self.model.parameters())
         identity = {
-            "seed": it.seed,
+            "seed": computation.seed,
             "state": ", ".join(sorted(features.state)) or "none",
-            "precision": it.precision.name,
+            "precision": computation.precision.name,
             "clip_norm": features.clip_norm,
             "EMA": ema
             and f"decay {ema.decay}, every {ema.every}, warm_up {ema.warm_up}, copy_at {ema.copy_at}",
@@ -148,25 +148,25 @@ class Trainer(Loop[Step]):
             "trainable parameters": sum(each.numel() for each in parameters if each.requires_grad),
             "target": target.name,
             "save_every": self._save_every,
-            "exact": it.exact,
+            "exact": computation.exact,
             "recovery": features.recovery,
             "validation": features.validation and describe_validation(features.validation),
             "torch": torch.__version__,
-            "device": it.device.type,
+            "device": computation.device.type,
         }
         return Hello(
             identity=identity_of(self._data)
             | _as_text(identity)
-            | training.scheduling.identity()
-            | training.state.identity(),
+            | workload.scheduling.identity()
+            | workload.state.identity(),
             settings=_as_text(settings),
             target=target.name,
             total_steps=target.total_steps,
             micro_size=self._data.micro_size,
             save_every=self._save_every,
-            is_exact=it.exact,
-            validates=bool(training.validator),
-            ranking=training.validator and training.validator.ranking,
+            is_exact=computation.exact,
+            validates=bool(workload.validator),
+            ranking=workload.validator and workload.validator.ranking,
         )
 
 

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from ...ops.errors import UsageError
-from ...ops.ipc.messages import Position, Remark
+from ...ops.ipc.messages import Position, RankEvent
 from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Ranking, Scores, Span
-from ..core.session import Replica
+from ..core.session import Session
 from ..data.batches import Batches, epoch_at, next_batch, stride_of
 from ..features.ema import Ema
 from ..features.schedule import Scheduling
@@ -54,12 +54,12 @@ class Validator:
         epoch_end = (epoch_at(self._data, position.cursor - 1) + 1) * stride_of(self._data)
         return next_batch(self._data, self._seed, position.cursor, skips, epoch_end) is None
 
-    def validate(self, replica: Replica, is_bound: bool, is_judged: bool) -> dict[str, float]:
+    def validate(self, session: Session, is_bound: bool, is_judged: bool) -> dict[str, float]:
         """The figures, with those of the EMA under `ema/`. Nothing changes until all are in."""
-        before, group, validation = replica.position, replica.group, self._validation
+        before, group, validation = session.position, session.group, self._validation
         assert before
         ranks = Ranks(
-            group.rank, group.world_size, group.gather_messages, lambda: self._pace(replica, is_bound)
+            group.rank, group.world_size, group.gather_messages, lambda: self._pace(session, is_bound)
         )
         figures, ema_figures = self._scorer.score(ranks), {}
         if self._ema:
@@ -72,7 +72,7 @@ class Validator:
                 f"the validation has no figure {name!r}, only {', '.join(figures)}.\nCheck its best=."
             )
 
-        replica.position = None
+        session.position = None
         self.latest = figures | {f"ema/{name}": value for name, value in ema_figures.items()}
         if needs_score and is_judged:
             self._judge(figures[name])
@@ -80,13 +80,13 @@ class Validator:
             each.get(name, math.nan) if validation.best else math.nan for each in (figures, ema_figures)
         ]
         finite: Scores = tuple(score if math.isfinite(score) else None for score in scores)  # type: ignore
-        replica.mark_validated(before, finite)
+        session.mark_validated(before, finite)
         if group.rank == 0:
             shown = {name: value if math.isfinite(value) else None for name, value in self.latest.items()}
-            self._link.send(Remark("validated", before.step, {"figures": shown}))
+            self._link.send(RankEvent("validated", before.step, {"figures": shown}))
             if self.has_lost_patience:
                 message = f"{name} has not improved in {self._without_gain} validations"
-                self._link.send(Remark("early_stop", before.step, {"message": message}))
+                self._link.send(RankEvent("early_stop", before.step, {"message": message}))
         return self.latest
 
     def close(self) -> None:
@@ -116,10 +116,10 @@ class Validator:
         self._best, self._without_gain = (cost, 0) if is_gain else (self._best, self._without_gain + 1)
         self._scheduling.after_validation(score)
 
-    def _pace(self, replica: Replica, is_bound: bool) -> None:
+    def _pace(self, session: Session, is_bound: bool) -> None:
         """A validation can be long, so it is dropped for a fault or a stop, and done again later."""
         link = self._link
-        link.beacon.show(Phase.VALIDATING)
+        link.progress.show(Phase.VALIDATING)
         must_leave = link.is_called_off
-        if any(replica.group.gather(must_leave, bool)) if is_bound else must_leave:
+        if any(session.group.gather(must_leave, bool)) if is_bound else must_leave:
             raise Abandoned

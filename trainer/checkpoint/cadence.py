@@ -37,7 +37,7 @@ class Cadence:
         """Whether this rank's shared memory still holds a snapshot that is being uploaded."""
         link = self._link
         if self.is_due(step) and not link.slot_is_free.is_set():
-            link.beacon.show(Phase.SAVING)
+            link.progress.show(Phase.SAVING)
             with self.stalling():
                 link.slot_is_free.wait(link.snapshot_time + _PATIENCE_S - time.monotonic())
         return not link.slot_is_free.is_set()

@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from ...ops.errors import GaveUp
-from ...ops.ipc.messages import Plan, Remark, Restored
-from ...storage.backends.retry import persist
+from ...ops.ipc.messages import Plan, RankEvent, Restored
+from ...storage.backends.retry import retry
 from ...storage.backends.store import StorageError
 from ...storage.backends.urls import open_store
 from ...storage.checkpoint.hashes import bytes_of
@@ -33,11 +33,11 @@ def restore(state: State, plan: Plan, link: Link, bound: Group | None) -> None:
             raise error
         if time.monotonic() > deadline:
             raise GaveUp(f"{error}\nThe checkpoint could not be read within --save-timeout.")
-        link.beacon.show_alive()
+        link.progress.show_alive()
         link.check()
 
     try:
-        saved, damage = persist(read, on_failure), ""
+        saved, damage = retry(read, on_failure), ""
     except Damaged as error:
         saved, damage = ({}, None), str(error)
     if damage := max(bound.gather(damage, str)) if bound else damage:
@@ -50,7 +50,7 @@ def restore(state: State, plan: Plan, link: Link, bound: Group | None) -> None:
         message = (
             f"PerRank state was saved by {ranks} ranks and is loaded by {plan.world_size}, each by its number"
         )
-        link.send(Remark("warning", plan.position.step, {"message": message}))
+        link.send(RankEvent("warning", plan.position.step, {"message": message}))
 
 
 def share_first_state(state: State, group: Group) -> None:

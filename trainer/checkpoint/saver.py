@@ -5,7 +5,7 @@ from typing import Any
 from ...ops.ipc.messages import Plan, Position
 from ...ops.ipc.rank_progress import Phase
 from ..distributed.group import Group
-from ..distributed.votes import Wishes
+from ..distributed.votes import StepVotes
 from ..runtime.link import Link
 from .cadence import Cadence
 from .overlap import Overlap
@@ -30,7 +30,7 @@ class Saver:
         self._put_off: Position | None = None
 
     def save(self, position: Position, incident: Any = None) -> None:
-        self._link.beacon.show(Phase.SAVING)
+        self._link.progress.show(Phase.SAVING)
         with self._cadence.stalling():
             self._link.hand_over(self._snapshotter.take(self._plan, position, self._bound, incident))
 
@@ -43,23 +43,23 @@ class Saver:
             self._overlap.before_step()
         position, self._put_off = self._put_off, None
         if position:
-            self._link.beacon.show(Phase.SAVING)
+            self._link.progress.show(Phase.SAVING)
             with self._cadence.stalling():
                 self._snapshotter.begin(self._plan, position)
-            self._link.beacon.show(Phase.LOADING)
+            self._link.progress.show(Phase.LOADING)
 
     def before_update(self, step: int) -> bool:
         """Whether the shared memory is too busy for a snapshot after this step."""
         if self._overlap:
             self._overlap.before_update()
         if self._snapshotter.is_copying:
-            self._link.beacon.show(Phase.SAVING)
+            self._link.progress.show(Phase.SAVING)
             with self._cadence.stalling():
                 self._link.hand_over(self._snapshotter.finish())
         return self._cadence.is_busy(step)
 
-    def after_step(self, position: Position, wishes: Wishes) -> None:
-        if not self._cadence.admits(position.step, wishes.hold_snapshot, wishes.save):
+    def after_step(self, position: Position, votes: StepVotes) -> None:
+        if not self._cadence.admits(position.step, votes.hold_snapshot, votes.save):
             return
         # A step that is being redone may be followed by the one that fails.
         is_new = position.step > self._plan.furthest_step

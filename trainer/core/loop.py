@@ -14,35 +14,35 @@ from typing import Any, Generic, TypeVar
 from msgspec.structs import replace
 
 from ...ops.errors import OutlastError, UsageError, format_error
-from ...ops.ipc.agent_channel import tether
-from ...ops.ipc.drill_channel import witness
+from ...ops.ipc.agent_channel import agent_channel
+from ...ops.ipc.drill_channel import drill_channel
 from ...ops.ipc.messages import Hello
 from ...ops.ipc.rank_progress import Phase
 from ...storage.backends.urls import open_store
 from ..common.torch_private import default_group_was_used
 from ..data.target import Target
-from ..debug.drill_reporter import Drilled
+from ..debug.drill_reporter import DrillReporter
 from ..runtime.link import AgentLink, Link
 from ..runtime.solo import SoloLink
 from ..runtime.startup import end_lazy_start
 from .leaving import left_on_purpose
-from .session import Replica, Work
+from .session import Session, Workload
 
 Item = TypeVar("Item")
 
 
 class Loop(ABC, Generic[Item]):
-    def __init__(self, work: Work, save_every: int, link: Link) -> None:
+    def __init__(self, work: Workload, save_every: int, link: Link) -> None:
         self._work, self._link, self._save_every = work, link, save_every
-        self._replica = Replica(work, save_every, link)
+        self._session = Session(work, save_every, link)
 
     @property
     def rank(self) -> int:
-        return self._replica.plan.rank if self._replica.plan else int(os.environ.get("RANK", 0))
+        return self._session.plan.rank if self._session.plan else int(os.environ.get("RANK", 0))
 
     @property
     def world_size(self) -> int:
-        return self._replica.plan.world_size if self._replica.plan else int(os.environ.get("WORLD_SIZE", 1))
+        return self._session.plan.world_size if self._session.plan else int(os.environ.get("WORLD_SIZE", 1))
 
     @property
     def is_main(self) -> bool:
@@ -58,19 +58,19 @@ class Loop(ABC, Generic[Item]):
 
     def stop(self) -> None:
         """Ends training on all ranks after the current step, as `break` does."""
-        self._replica.request_stop()
+        self._session.request_stop()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Lifts the step timeout, for slow work in the loop's body."""
-        beacon = self._link.beacon
-        phase = beacon.phase
-        beacon.show(Phase.PAUSED)
+        progress = self._link.progress
+        phase = progress.phase
+        progress.show(Phase.PAUSED)
         try:
             self._link.interrupt_pause()
             yield
         finally:
-            beacon.show(phase)
+            progress.show(phase)
 
     @abstractmethod
     def _hello(self, target: Target) -> Hello: ...
@@ -89,12 +89,12 @@ class Loop(ABC, Generic[Item]):
         try:
             with _signals_sent_to(link):
                 is_bound = self._work.is_bound
-                lockstep = is_bound or self._replica.plan is not None or default_group_was_used()
+                lockstep = is_bound or self._session.plan is not None or default_group_was_used()
                 link.send(hello := replace(self._hello(target), lockstep=lockstep, is_bound=is_bound))
                 self._work.history.settings = hello.identity | hello.settings
-                drill, after_body = witness(), self._around_body()
-                steps = self._replica.run(
-                    target, drill and Drilled(drill, hello, self._work.state, link.beacon)
+                drill, after_body = drill_channel(), self._around_body()
+                steps = self._session.run(
+                    target, drill and DrillReporter(drill, hello, self._work.state, link.progress)
                 )
                 for step in steps:
                     try:
@@ -115,8 +115,8 @@ class Loop(ABC, Generic[Item]):
             error = raised
             raise
         finally:
-            link.beacon.show(Phase.LEFT_LOOP if error else Phase.AFTER_LOOP)
-            self._replica.close()
+            link.progress.show(Phase.LEFT_LOOP if error else Phase.AFTER_LOOP)
+            self._session.close()
             link.leave(error)
 
     def _wind_down(self, steps: Iterator[Item]) -> None:
@@ -166,7 +166,7 @@ def link_to(run_url: str | os.PathLike[str] | None) -> Link:
 
 @functools.cache
 def _agent_link() -> AgentLink | None:
-    tied = tether()
+    tied = agent_channel()
     return AgentLink(tied) if tied else None
 
 

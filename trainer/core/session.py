@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from ...ops.errors import is_out_of_memory
-from ...ops.ipc.messages import Effort, Plan, Position, Ready, Remark, StepDone, Trouble
+from ...ops.ipc.messages import ComputeTime, Fault, Plan, Position, RankEvent, Ready, StepDone
 from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Row, Scores, Span
 from ...storage.checkpoint.manifest import Damaged
@@ -23,11 +23,11 @@ from ..checkpoint.snapshot import Poisoned, Snapshotter
 from ..checkpoint.transfer import receive_state, send_state
 from ..data.feed import Assignment
 from ..data.target import Target
-from ..debug.drill_reporter import Drilled
+from ..debug.drill_reporter import DrillReporter
 from ..debug.incident import memory_report
 from ..distributed.backend import await_disposals
-from ..distributed.group import Group, Impatient, PeerLost
-from ..distributed.votes import Wishes
+from ..distributed.group import CollectiveTimeout, Group, PeerLost
+from ..distributed.votes import StepVotes
 from ..features.recovery import Spike
 from ..logging.history import History
 from ..runtime.link import Abandoned, Link
@@ -38,7 +38,7 @@ from ..step.stepper import ChangedInForward, NotFinite
 _SPLITTING_HELPS = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
 
 
-class Work(ABC):
+class Workload(ABC):
     """What is done between two plans: a Trainer's steps, or those of a loop of the user's own."""
 
     state: State
@@ -55,11 +55,11 @@ class Work(ABC):
         return False
 
     @abstractmethod
-    def steps(self, replica: "Replica", plan: Plan, target: Target) -> Generator[Any, None, bool]:
+    def steps(self, session: "Session", plan: Plan, target: Target) -> Generator[Any, None, bool]:
         """Returns whether the loop has come to its end."""
 
     @abstractmethod
-    def spoil_next_step(self) -> None: ...
+    def inject_nan(self) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -67,7 +67,7 @@ class Work(ABC):
     def begin(self) -> None:  # noqa: B027
         """Makes the state of step 0."""
 
-    def validate(self, replica: "Replica") -> Any:
+    def validate(self, session: "Session") -> Any:
         raise NotImplementedError
 
     def describe_incident(self, plan: Plan) -> Any:
@@ -77,11 +77,11 @@ class Work(ABC):
         """Frees what a failed step has left."""
 
 
-class Replica:
+class Session:
     group: Group
     saver: Saver
 
-    def __init__(self, work: Work, save_every: int, link: Link) -> None:
+    def __init__(self, work: Workload, save_every: int, link: Link) -> None:
         self.plan: Plan | None = None
         # None while this rank has no state, or is part-way through changing it.
         self.position: Position | None = None
@@ -91,13 +91,13 @@ class Replica:
         self._snapshotter = Snapshotter(work.state, link, work.device, work.buffers_differ)
         self._overlap = Overlap(work.state)
         self._group: Group | None = None
-        self._drill: Drilled | None = None
+        self._drill: DrillReporter | None = None
         # The last plan that this rank caught up with.
         self._followed: Plan | None = None
         self._attempted: Span | None = None
         self._applied: Span | None = None
 
-    def run(self, target: Target, drill: Drilled | None) -> Iterator[Any]:
+    def run(self, target: Target, drill: DrillReporter | None) -> Iterator[Any]:
         """Returns when training has finished and is saved. Raises SystemExit when told to stop."""
         self._stop_after, self._drill = None, drill
         self._link.is_bound = self._work.is_bound
@@ -105,7 +105,7 @@ class Replica:
         while True:
             plan = self._link.next_plan(ready)
             if plan.action == "exit":
-                self._link.beacon.show(Phase.AFTER_LOOP)
+                self._link.progress.show(Phase.AFTER_LOOP)
                 raise SystemExit(plan.exit_code)
             self.plan = plan
             if plan.action == "finish":
@@ -120,13 +120,13 @@ class Replica:
                 self._overlap.abandon_step()
             # Only here, past the handler, is the failed step's traceback gone, and its tensors with it.
             self._work.drop_attempt()
-            if ready.trouble and ready.trouble.kind == "oom":
+            if ready.fault and ready.fault.kind == "oom":
                 gc.collect()
                 if self._work.device.type == "cuda":
                     torch.cuda.empty_cache()
-        self._link.beacon.show(Phase.AFTER_LOOP)
+        self._link.progress.show(Phase.AFTER_LOOP)
         if plan.stale_default_group:
-            self._link.beacon.show(Phase.EXCHANGING)
+            self._link.progress.show(Phase.EXCHANGING)
             renew_default_group(plan)
 
     def close(self) -> None:
@@ -138,18 +138,18 @@ class Replica:
 
     @property
     def stop_is_requested(self) -> bool:
-        return self._stop_after is not None and self._link.beacon.step >= self._stop_after
+        return self._stop_after is not None and self._link.progress.step >= self._stop_after
 
     def request_stop(self) -> None:
-        self._stop_after = self._link.beacon.step
+        self._stop_after = self._link.progress.step
 
-    def wishes(self, step: int) -> Wishes:
+    def votes(self, step: int) -> StepVotes:
         """After the last backward pass."""
         link = self._link
-        return Wishes(self.saver.before_update(step), link.save_is_requested, link.regroup_is_requested)
+        return StepVotes(self.saver.before_update(step), link.save_is_requested, link.regroup_is_requested)
 
     def attempt(self, work: Assignment) -> None:
-        self._link.beacon.show(Phase.LOADING, work.step)
+        self._link.progress.show(Phase.LOADING, work.step)
         self._link.check()
         self.saver.before_step()
         self._attempted = work.batch
@@ -166,24 +166,24 @@ class Replica:
     def mark_validated(self, before: Position, scores: Scores) -> None:
         self.position = replace(before, made_in=self._made_in, validated=True, scores=scores)
 
-    def step_done(self, efforts: tuple[Effort, ...], row: Row) -> None:
+    def step_done(self, compute_times: tuple[ComputeTime, ...], row: Row) -> None:
         plan, position = self.plan, self.position
         assert plan and position
         if plan.careful and (poisoned := self._poisoned()):
             raise Poisoned(poisoned)
         row, stall_s = self._work.history.add(row), self.saver.take_stall_s()
         if plan.rank == 0:
-            self._link.send(StepDone(position.step, row, efforts, stall_s))
+            self._link.send(StepDone(position.step, row, compute_times, stall_s))
         self._snapshotter.prepare(plan)
 
-    def pass_boundary(self, loss: float | None, wishes: Wishes) -> None:
+    def pass_boundary(self, loss: float | None, votes: StepVotes) -> None:
         """After a step and its validation: saves if that is due."""
         plan, position = self.plan, self.position
         assert plan and position
-        self.saver.after_step(position, wishes)
-        self._link.beacon.show(Phase.LOOP_BODY)
+        self.saver.after_step(position, votes)
+        self._link.progress.show(Phase.LOOP_BODY)
         if self._drill and plan.rank == 0 and self._drill.show(plan, position.step, loss):
-            self._work.spoil_next_step()
+            self._work.inject_nan()
 
     @property
     def _made_in(self) -> tuple[int, int]:
@@ -195,7 +195,7 @@ class Replica:
         return self.group if self._work.is_bound else None
 
     def _carry_out(self, plan: Plan, target: Target) -> Generator[Any, None, Ready]:
-        self._link.beacon.show(Phase.RESTORING, plan.position.step)
+        self._link.progress.show(Phase.RESTORING, plan.position.step)
         if not plan.keep_group or self._group is None:
             if self._group:
                 self._group.close()
@@ -203,7 +203,7 @@ class Replica:
         self._catch_up(plan)
         self._work.history.follow(plan)
         if self._work.warning and plan.rank == 0:
-            self._link.send(Remark("warning", plan.position.step, {"message": self._work.warning}))
+            self._link.send(RankEvent("warning", plan.position.step, {"message": self._work.warning}))
         self._work.warning, finished = None, False
         cadence = Cadence(plan, self._save_every, self._link)
         overlap = self._overlap if self._work.changes_state_in_updates_only else None
@@ -251,7 +251,7 @@ class Replica:
     def _ready(
         self,
         served_step: int = -1,
-        trouble: Trouble | None = None,
+        fault: Fault | None = None,
         finished: bool = False,
         hangs_up: bool = True,
     ) -> Ready:
@@ -262,7 +262,7 @@ class Replica:
             position=self.position,
             served_step=served_step,
             group_mark=mark,
-            trouble=trouble,
+            fault=fault,
             finished=finished,
             skips=followed.skips if followed else (),
             splits=followed.splits if followed else (),
@@ -271,14 +271,14 @@ class Replica:
 
     def _ready_after(self, error: Exception, plan: Plan) -> Ready:
         """Raises the error again if it is not one that a rank recovers from in place."""
-        beacon = self._link.beacon
-        step, phase = beacon.step, beacon.phase
+        progress = self._link.progress
+        step, phase = progress.step, progress.phase
         # Peers cannot finish a state transfer or a validation without this rank, whatever state it holds.
         is_needed = phase in (Phase.RESTORING, Phase.VALIDATING)
         done = self.position.step if self.position and not is_needed else -1
 
-        def trouble(kind: Any, message: Any = error, step: int = step, **details: Any) -> Trouble:
-            return Trouble(kind=kind, step=step, message=str(message), **details)
+        def fault(kind: Any, message: Any = error, step: int = step, **details: Any) -> Fault:
+            return Fault(kind=kind, step=step, message=str(message), **details)
 
         # A NaN in the loss may only be the first sign of one in the state.
         if (
@@ -288,32 +288,32 @@ class Replica:
         ):
             error = Poisoned(poisoned)
         match error:
-            case Impatient():  # If it hung up now, a peer might report that as a fault first.
+            case CollectiveTimeout():  # If it hung up now, a peer might report that as a fault first.
                 return self._ready(done, hangs_up=False)
             case Abandoned():
                 return self._ready(done)
             case PeerLost():
-                return self._ready(trouble=trouble("peer", f"a collective failed: {error}", rank=plan.rank))
+                return self._ready(fault=fault("peer", f"a collective failed: {error}", rank=plan.rank))
             case Damaged():
-                return self._ready(trouble=trouble("damaged"))
+                return self._ready(fault=fault("damaged"))
             case NotFinite() if self.position:
-                return self._ready(step, trouble("nan", batch=self._attempted, suspects=error.suspects))
+                return self._ready(step, fault("nan", batch=self._attempted, suspects=error.suspects))
             case NotFinite():  # A loop of the user's own has applied the step already.
-                return self._ready(step, trouble("poisoned", batch=self._attempted))
+                return self._ready(step, fault("poisoned", batch=self._attempted))
             case Spike():
                 assert self._attempted
                 # The update before it is as likely to be the cause as its own batch.
                 batch = self._attempted
                 window, self.position = Span(max(0, 2 * batch.start - batch.end), batch.end), None
-                return self._ready(step, trouble("spike", batch=window))
+                return self._ready(step, fault("spike", batch=window))
             case Poisoned():
                 self.position = None
                 return self._ready(
-                    done, trouble("poisoned", error, done, batch=self._applied or self._attempted)
+                    done, fault("poisoned", error, done, batch=self._applied or self._attempted)
                 )
         if not is_out_of_memory(error) or (self._work.is_bound and plan.world_size > 1):
             raise error
-        out_of_memory = trouble(
+        out_of_memory = fault(
             "oom",
             f"rank {plan.rank} ran out of memory while {phase.activity}: {str(error) or repr(error)}",
             rank=plan.rank,

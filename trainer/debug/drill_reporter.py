@@ -1,16 +1,18 @@
 """A Trainer's part in `outlast drill`."""
 
-from ...ops.ipc.drill_channel import Stepped, Witness
+from ...ops.ipc.drill_channel import DrillChannel, Stepped
 from ...ops.ipc.messages import Hello, Plan
-from ...ops.ipc.rank_progress import Beacon
+from ...ops.ipc.rank_progress import RankProgress
 from ...storage.checkpoint.hashes import hash_of, sketch_of
 from ..state.state import State
 
 
-class Drilled:
-    def __init__(self, witness: Witness, hello: Hello, state: State, beacon: Beacon) -> None:
-        self._witness, self._hello, self._state, self._beacon = witness, hello, state, beacon
-        witness.arrive()
+class DrillReporter:
+    def __init__(
+        self, drill_channel: DrillChannel, hello: Hello, state: State, progress: RankProgress
+    ) -> None:
+        self._drill_channel, self._hello, self._state, self._progress = drill_channel, hello, state, progress
+        drill_channel.arrive()
 
     def show(self, plan: Plan, step: int, loss: float | None) -> bool:
         """True if the drill wants the next loss to be NaN."""
@@ -27,4 +29,4 @@ class Drilled:
             loss=loss,
             lockstep=self._hello.lockstep,
         )
-        return self._witness.show(stepped, self._beacon.show_alive).spoil_next_step
+        return self._drill_channel.show(stepped, self._progress.show_alive).inject_nan

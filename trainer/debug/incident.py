@@ -20,14 +20,14 @@ MAX_SAVED_MICRO_BATCHES = 4
 
 
 def describe_incident(data: Batches, feed: Feed, seed: int, plan: Plan) -> dict[str, Any]:
-    trouble = plan.incident
-    assert trouble and trouble.batch
-    spans = cut(trouble.batch, micro_size_at(trouble.step, data.micro_size, plan.splits))
-    suspects = [span for span in spans if span.start in trouble.suspects] or spans
+    fault = plan.incident
+    assert fault and fault.batch
+    spans = cut(fault.batch, micro_size_at(fault.step, data.micro_size, plan.splits))
+    suspects = [span for span in spans if span.start in fault.suspects] or spans
     return {
-        "step": trouble.step,
-        "message": trouble.message,
-        "samples": _savable(keys_of(data, seed, trouble.batch)),
+        "step": fault.step,
+        "message": fault.message,
+        "samples": _savable(keys_of(data, seed, fault.batch)),
         "micro_batches": [
             {
                 "cursor": span.start,

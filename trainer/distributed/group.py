@@ -27,7 +27,7 @@ class PeerLost(Exception):
     """A collective failed. Tensors that it was given may still be written to, and must not be reused."""
 
 
-class Impatient(Abandoned):
+class CollectiveTimeout(Abandoned):
     """A collective is near gloo's time limit. The ranks regroup with a longer one, and count no fault.
 
     There has to be a limit, because nothing else frees a send that was queued when its peer died.
@@ -40,7 +40,9 @@ class Group:
         self.device = device if device.type == "cuda" else torch.device("cpu")
         self._plan, self._link = plan, link
         self._backend: Backend | None = None
-        self._patience_s = math.inf if link.is_bound or device.type == "cuda" else link.patience_s
+        self._collective_timeout_s = (
+            math.inf if link.is_bound or device.type == "cuda" else link.collective_timeout_s
+        )
         self._collectives = 0
         self._unfinished = False
         self._message_capacity = 256
@@ -122,7 +124,7 @@ class Group:
         self._unfinished = False
 
     def _form(self) -> Backend:
-        forming = Forming(self._plan, self.device, timeout_s=2 * self._patience_s)
+        forming = Forming(self._plan, self.device, timeout_s=2 * self._collective_timeout_s)
         try:
             self._wait(lambda: bool(concurrent.futures.wait([forming.backend], _POLL.total_seconds()).done))
         finally:
@@ -130,16 +132,16 @@ class Group:
         return forming.backend.result()
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
-        beacon = self._link.beacon
-        phase, deadline = beacon.phase, time.monotonic() + self._patience_s
-        beacon.show(Phase.AWAITING_PEERS)
+        progress = self._link.progress
+        phase, deadline = progress.phase, time.monotonic() + self._collective_timeout_s
+        progress.show(Phase.AWAITING_PEERS)
         while not is_done():
-            beacon.show_alive()
+            progress.show_alive()
             self._link.check()
             if time.monotonic() > deadline:
-                self._link.patience_s *= 2
-                raise Impatient
-        beacon.show(phase)
+                self._link.collective_timeout_s *= 2
+                raise CollectiveTimeout
+        progress.show(phase)
 
 
 def _is_from_loader(error: Exception) -> bool:

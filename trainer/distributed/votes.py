@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 
-class Wishes(msgspec.Struct, frozen=True, array_like=True):
+class StepVotes(msgspec.Struct, frozen=True, array_like=True):
     # Its shared memory still holds a snapshot that is being uploaded.
     hold_snapshot: bool = False
     save: bool = False
@@ -13,5 +13,5 @@ class Wishes(msgspec.Struct, frozen=True, array_like=True):
     stop: bool = False
 
 
-def combined(wishes: Iterable[Wishes]) -> Wishes:
-    return Wishes(*map(any, zip(*map(msgspec.structs.astuple, wishes), strict=True)))
+def combined(votes: Iterable[StepVotes]) -> StepVotes:
+    return StepVotes(*map(any, zip(*map(msgspec.structs.astuple, votes), strict=True)))

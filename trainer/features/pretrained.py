@@ -103,8 +103,15 @@ def load(
     return loaded
 
 
-def load_pretrained(it: Pretrained, model: torch.nn.Module) -> Loaded:
-    return load(it.source, model, step=it.step, ema=it.ema, partial=it.partial, module=it.module)
+def load_pretrained(computation: Pretrained, model: torch.nn.Module) -> Loaded:
+    return load(
+        computation.source,
+        model,
+        step=computation.step,
+        ema=computation.ema,
+        partial=computation.partial,
+        module=computation.module,
+    )
 
 
 def problems_of(loaded: Loaded) -> str:

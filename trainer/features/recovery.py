@@ -35,7 +35,7 @@ class Spike(Exception):
     """Every rank raises this at the same step."""
 
 
-class SpikeWatch:
+class SpikeDetector:
     def __init__(self, recovery: Recovery) -> None:
         self._sigmas = recovery.spike_sigmas
         self._losses: collections.deque[float] = collections.deque(maxlen=recovery.spike_window)

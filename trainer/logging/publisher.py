@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
-from ...ops.ipc.messages import Remark
+from ...ops.ipc.messages import RankEvent
 from ...ops.schema.stored import Row
 from ...storage.backends.store import StorageError
 from ...storage.backends.urls import open_store
@@ -87,4 +87,4 @@ class Publisher:
             except Exception as error:
                 self._loggers.remove(logger)
                 message = f"the logger {type(logger).__name__} has failed and is switched off: {error!r}"
-                self._link.send(Remark("warning", self._step, {"message": message}))
+                self._link.send(RankEvent("warning", self._step, {"message": message}))

@@ -10,12 +10,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE, Tether
+from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE, AgentChannel
 from ...ops.ipc.framing import Unframer
 from ...ops.ipc.messages import FromRank, Plan, Ready, Regroup, RegroupSoon, SaveNow, Share, ToRank, Uploaded
-from ...ops.ipc.rank_progress import Beacon, Phase
+from ...ops.ipc.rank_progress import Phase, RankProgress
 
-_FIRST_PATIENCE_S = 600.0
+_FIRST_COLLECTIVE_TIMEOUT_S = 600.0
 
 
 class Abandoned(Exception):
@@ -23,8 +23,8 @@ class Abandoned(Exception):
 
 
 class Link(ABC):
-    def __init__(self, beacon: Beacon, slot_fd: int, url: str, run_id: str) -> None:
-        self.beacon, self.slot_fd = beacon, slot_fd
+    def __init__(self, progress: RankProgress, slot_fd: int, url: str, run_id: str) -> None:
+        self.progress, self.slot_fd = progress, slot_fd
         self.url, self.run_id = url, run_id
         self.slot_is_free = threading.Event()
         self.snapshot_time = -math.inf
@@ -36,7 +36,7 @@ class Link(ABC):
         # A bound rank never abandons its work, because its peers may be inside torch's own collectives.
         self.is_bound = False
         # How long this rank waits in one collective.
-        self.patience_s = _FIRST_PATIENCE_S
+        self.collective_timeout_s = _FIRST_COLLECTIVE_TIMEOUT_S
         self.is_main = False
         self.frozen_digest = ""
         self._snapshot_step = -1
@@ -61,13 +61,13 @@ class Link(ABC):
 
     def interrupt_pause(self) -> None:
         """Slow work in the loop's body would use up the grace period. It only looks, so it can be dropped."""
-        is_paused = self.beacon.phase is Phase.PAUSED and not self.is_bound
+        is_paused = self.progress.phase is Phase.PAUSED and not self.is_bound
         if self.exit_code and is_paused and not self.pause_was_interrupted:
             self.pause_was_interrupted = True
             raise SystemExit(self.exit_code)
 
     def check(self) -> None:
-        if self.beacon.step > self._last_step_allowed and not self.is_bound:
+        if self.progress.step > self._last_step_allowed and not self.is_bound:
             raise Abandoned
 
     def claim_slot(self, step: int) -> None:
@@ -113,36 +113,39 @@ class Link(ABC):
 
 
 class AgentLink(Link):
-    def __init__(self, tether: Tether) -> None:
+    def __init__(self, agent_channel: AgentChannel) -> None:
         super().__init__(
-            tether.beacon, tether.slot_fd, os.environ[RUN_URL_VARIABLE], os.environ[RUN_ID_VARIABLE]
+            agent_channel.progress,
+            agent_channel.slot_fd,
+            os.environ[RUN_URL_VARIABLE],
+            os.environ[RUN_ID_VARIABLE],
         )
-        self._tether = tether
+        self._agent_channel = agent_channel
         self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="outlast-link", daemon=True).start()
 
     def send(self, message: FromRank) -> None:
-        self._tether.send(message)
+        self._agent_channel.send(message)
 
     def next_plan(self, ready: Ready) -> Plan:
-        self.beacon.show(Phase.AWAITING_PLAN)
+        self.progress.show(Phase.AWAITING_PLAN)
         self.send(ready)
         while True:
             try:
                 return self._plans.get(timeout=0.05)
             except queue.Empty:
-                self.beacon.show_alive()
+                self.progress.show_alive()
 
     def on_signal(self, number: int) -> None:
-        self.beacon.show_signal(number)
+        self.progress.show_signal(number)
         self.interrupt_pause()
 
     def _listen(self) -> None:
         unframer = Unframer(ToRank)
-        while data := self._tether.channel.recv(1 << 16):
+        while data := self._agent_channel.channel.recv(1 << 16):
             for message in unframer.feed(data):
                 self._receive(message)
                 if isinstance(message, Plan):
                     self._plans.put(message)
-                elif self.exit_code and self.handles_signals and self.beacon.phase is Phase.PAUSED:
+                elif self.exit_code and self.handles_signals and self.progress.phase is Phase.PAUSED:
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

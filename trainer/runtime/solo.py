@@ -13,11 +13,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...daemon.control.committer import Scribe
-from ...daemon.control.maintenance import Upkeep
-from ...daemon.control.operator_queue import Desk
+from ...daemon.control.committer import Committer
+from ...daemon.control.maintenance import RunMaintenance
+from ...daemon.control.operator_queue import OperatorQueue
 from ...daemon.control.planner import Planner
-from ...daemon.control.run_state import STOPPED_BY_HAND, Ledger, Rules
+from ...daemon.control.run_state import STOPPED_BY_HAND, Rules, RunState
 from ...ops.background import in_background
 from ...ops.errors import ExitCode, OutlastError, UsageError, format_error
 from ...ops.ipc.agent_channel import RUN_URL_VARIABLE
@@ -25,11 +25,11 @@ from ...ops.ipc.messages import (
     FromRank,
     Hello,
     Plan,
+    RankEvent,
     Ready,
     Recorded,
     Regroup,
     RegroupSoon,
-    Remark,
     Restored,
     SaveDelayed,
     SaveNow,
@@ -37,7 +37,7 @@ from ...ops.ipc.messages import (
     StepDone,
     Uploaded,
 )
-from ...ops.ipc.rank_progress import Beacon
+from ...ops.ipc.rank_progress import RankProgress
 from ...ops.quantities import parse_count, parse_duration, parse_switch
 from ...ops.schema.events import new_event
 from ...ops.telemetry.logs import Log
@@ -64,33 +64,35 @@ class SoloLink(Link):
         )
         self._timeout_s = _setting("SAVE_TIMEOUT", parse_duration, DEFAULT_SAVE_TIMEOUT_S)
         run = Run.open(store, script, rules.accept_changes)
-        super().__init__(Beacon(), new_slot(), store.url, run.record.run_id)
+        super().__init__(RankProgress(), new_slot(), store.url, run.record.run_id)
         weakref.finalize(self, os.close, self.slot_fd)
         self._log, self._events = Log(), EventLog(store, run.record.term)
-        self._ledger = Ledger(run, rules, self._emit)
-        self._planner = Planner(self._ledger, self._timeout_s)
-        self._scribe = Scribe(self._ledger, self._events)
-        self._desk = Desk(self._ledger)
+        self._run_state = RunState(run, rules, self._emit)
+        self._planner = Planner(self._run_state, self._timeout_s)
+        self._committer = Committer(self._run_state, self._events)
+        self._queue = OperatorQueue(self._run_state)
         self._upload: tuple[int, Future[Any]] | None = None
         # Keeps the end of an upload from falling between a plan's making and its taking effect.
         self._freeing = threading.Lock()
-        self._upkeep: Upkeep | None = None
+        self._maintenance: RunMaintenance | None = None
         self._stop_code: ExitCode | None = None
         self._emit("started", self._planner.step, url=store.url, run_id=self.run_id, term=run.record.term)
 
     def send(self, message: FromRank) -> None:
         match message:
             case Hello():
-                self._ledger.greet(message)
-                self._upkeep = Upkeep(self._ledger.run, self._scribe, self._planner.progress(1))
+                self._run_state.accept_hello(message)
+                self._maintenance = RunMaintenance(
+                    self._run_state.run, self._committer, self._planner.progress(1)
+                )
             case StepDone():
                 self._planner.hear(message)
                 self._uploading_step()
-                assert self._upkeep
-                self._upkeep.check()
-                self._upkeep.progress = self._planner.progress(1)
-                self._heed_requests(self._upkeep)
-            case Recorded() | Remark() | Restored() | SaveDelayed():
+                assert self._maintenance
+                self._maintenance.check()
+                self._maintenance.progress = self._planner.progress(1)
+                self._heed_requests(self._maintenance)
+            case Recorded() | RankEvent() | Restored() | SaveDelayed():
                 self._planner.hear(message)
             case Share():
                 self._upload = (message.position.step, in_background(lambda: self._save(message)))
@@ -99,9 +101,9 @@ class SoloLink(Link):
         self._settle(ready)
         self._planner.absorb([ready], fault_is_known=False)
         while True:
-            self._settle(replace(ready, trouble=None, finished=False))
-            if self._ledger.has_unjournalled_decision:
-                self._await(self._scribe.journal())
+            self._settle(replace(ready, fault=None, finished=False))
+            if self._run_state.has_unjournalled_decision:
+                self._await(self._committer.journal())
             exit_code = self._exit_wanted
             with self._freeing:
                 plan = self._planner.plan([ready], self._uploading_step(), exit_code)
@@ -115,7 +117,7 @@ class SoloLink(Link):
             self.exit_code = 0  # A second Ctrl-C does not wait for a save.
             raise KeyboardInterrupt
         self._stop_code = self._stop_code or ExitCode.for_signal(number)
-        self._receive(Regroup(self.beacon.step, self._stop_code))
+        self._receive(Regroup(self.progress.step, self._stop_code))
         self.interrupt_pause()
 
     def leave(self, error: BaseException | None) -> None:
@@ -123,32 +125,34 @@ class SoloLink(Link):
             concurrent.futures.wait([self._upload[1]], self._timeout_s if error is None else 10)
         step, exit_code = self._planner.step, self._stop_code
         if exit_code == ExitCode.PREEMPTED:
-            self._ledger.preempted(step, "the process was told to stop")
-            self._ledger.accountant.blame("preempted")
-        self._desk.answer_saves(step)
+            self._run_state.preempted(step, "the process was told to stop")
+            self._run_state.goodput.lose_time_to("preempted")
+        self._queue.answer_saves(step)
         if self._exit_wanted == ExitCode.OK and isinstance(error, SystemExit):
-            self._ledger.close(ExitCode.OK, step, STOPPED_BY_HAND)
+            self._run_state.close(ExitCode.OK, step, STOPPED_BY_HAND)
         elif error and not exit_code:
             code = error.exit_code if isinstance(error, OutlastError) else ExitCode.GAVE_UP
-            self._ledger.close(code, step, str(error) or type(error).__name__)
+            self._run_state.close(code, step, str(error) or type(error).__name__)
         else:
-            self._ledger.close(exit_code or ExitCode.OK, step)
-        upkeep = self._upkeep or Upkeep(self._ledger.run, self._scribe, self._planner.progress(1))
-        upkeep.progress, self._upkeep = self._planner.progress(1), None
-        upkeep.close(timeout_s=10)
+            self._run_state.close(exit_code or ExitCode.OK, step)
+        maintenance = self._maintenance or RunMaintenance(
+            self._run_state.run, self._committer, self._planner.progress(1)
+        )
+        maintenance.progress, self._maintenance = self._planner.progress(1), None
+        maintenance.close(timeout_s=10)
 
     @property
     def _exit_wanted(self) -> ExitCode | None:
-        return self._stop_code or (ExitCode.OK if self._desk.is_stopping else None)
+        return self._stop_code or (ExitCode.OK if self._queue.is_stopping else None)
 
-    def _heed_requests(self, upkeep: Upkeep) -> None:
-        desk, step = self._desk, self._planner.step
-        for request in upkeep.requests():
-            if desk.take(request, step) or desk.is_stopping:
+    def _heed_requests(self, maintenance: RunMaintenance) -> None:
+        queue, step = self._queue, self._planner.step
+        for request in maintenance.requests():
+            if queue.take(request, step) or queue.is_stopping:
                 self._receive(RegroupSoon())
-        desk.answer_saves(step)
-        if desk.step_to_save is not None:
-            self._receive(SaveNow(desk.step_to_save - 1))
+        queue.answer_saves(step)
+        if queue.step_to_save is not None:
+            self._receive(SaveNow(queue.step_to_save - 1))
 
     def _emit(self, kind: str, step: int, **details: Any) -> None:
         event = new_event(kind, step, **details)
@@ -156,9 +160,9 @@ class SoloLink(Link):
         self._events.add(event)
 
     def _save(self, share: Share) -> None:
-        self._scribe.save(share, self.slot_fd)
+        self._committer.save(share, self.slot_fd)
         with self._freeing:
-            self._receive(Uploaded(self._ledger.frozen_digest))
+            self._receive(Uploaded(self._run_state.frozen_digest))
 
     def _settle(self, ready: Ready) -> None:
         is_leaving = self._exit_wanted is not None
@@ -176,7 +180,7 @@ class SoloLink(Link):
         try:
             future.result(self._timeout_s)
         except concurrent.futures.TimeoutError:
-            raise self._scribe.timed_out(self._timeout_s) from None
+            raise self._committer.timed_out(self._timeout_s) from None
 
 
 @functools.cache

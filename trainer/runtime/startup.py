@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from ...ops.errors import UsageError
-from ...ops.ipc.agent_channel import LAZY_GLOO_VARIABLE, tether
+from ...ops.ipc.agent_channel import LAZY_GLOO_VARIABLE, agent_channel
 from ...ops.ipc.messages import Plan
 from ..common.results import require_count
 from ..common.seeding import seed_all
@@ -23,7 +23,7 @@ def init(seed: int = 0) -> torch.device:
     global _seed
     _seed = require_count("seed", seed, least=0) % 2**64
     device = _pick_device()
-    if tether() and "OMP_NUM_THREADS" not in os.environ:
+    if agent_channel() and "OMP_NUM_THREADS" not in os.environ:
         # Several ranks get one thread each, and another thread count would give a lone rank other bits.
         torch.set_num_threads(1)
     if device.type == "cpu":

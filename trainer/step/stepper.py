@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from ...ops.errors import UsageError
-from ...ops.ipc.messages import Effort
+from ...ops.ipc.messages import ComputeTime
 from ...ops.ipc.rank_progress import Phase
 from ..common.results import unpack
 from ..common.seeding import Purpose, derive, seed_all
@@ -21,7 +21,7 @@ from ..data.streams import Mark
 from ..distributed.buffers import Buffers, enclosed, from_first_rank
 from ..distributed.group import Group
 from ..distributed.reducers import AllReducer, Enclosure, Reducer, TreeReducer, WrapperReducer
-from ..distributed.votes import Wishes, combined
+from ..distributed.votes import StepVotes, combined
 from ..distributed.wrappers import is_bound, reduced_by_wrappers
 from ..runtime.link import Link
 from ..state.optimizers import parameters_of
@@ -57,8 +57,8 @@ class _Report(msgspec.Struct, array_like=True):
     leaves: list[_Leaf]
     used: bytes
     is_finite: bool
-    wishes: Wishes
-    effort: Effort
+    votes: StepVotes
+    compute_time: ComputeTime
     marks: list[Mark]
     gradients: Enclosure
     buffers: bytes
@@ -72,8 +72,8 @@ class Update:
     metrics: dict[str, float]
     buffers: list[torch.Tensor]
     loss_scale: float
-    wishes: Wishes
-    efforts: tuple[Effort, ...]
+    votes: StepVotes
+    compute_times: tuple[ComputeTime, ...]
     marks: list[Mark]
 
 
@@ -92,10 +92,10 @@ class Computation:
 
 class Stepper:
     def __init__(self, computation: Computation, feed: Feed, link: Link, stopwatch: Stopwatch) -> None:
-        self._it, self._feed, self._link, self._stopwatch = computation, feed, link, stopwatch
+        self._computation, self._feed, self._link, self._stopwatch = computation, feed, link, stopwatch
         model = computation.model
         # For a drill.
-        self.spoils_next_loss = False
+        self.injects_nan = False
         # If set, the first micro-batch and its outputs are kept in `sample`.
         self.keeps_sample = False
         self.sample: tuple[Any, Any] | None = None
@@ -116,16 +116,21 @@ class Stepper:
         return [version_of(parameter) for parameter in self._all_parameters]
 
     def prepare(
-        self, work: Assignment, group: Group, careful: bool, wishes: Callable[[], Wishes], versions: list[int]
+        self,
+        work: Assignment,
+        group: Group,
+        careful: bool,
+        votes: Callable[[], StepVotes],
+        versions: list[int],
     ) -> Update:
         """`versions` are those of the parameters at the start of the step."""
-        scale = self._it.precision.scale
+        scale = self._computation.precision.scale
         while True:
-            update, leaves = self._attempt(work, group, careful, wishes, versions, scale)
+            update, leaves = self._attempt(work, group, careful, votes, versions, scale)
             if update:
                 return update
             bad_loss = [leaf for leaf in leaves if not math.isfinite(leaf.loss)]
-            if bad_loss or not (scale := self._it.precision.after_overflow(scale)):
+            if bad_loss or not (scale := self._computation.precision.after_overflow(scale)):
                 suspects = bad_loss or [leaf for leaf in leaves if not leaf.gradient_is_finite]
                 message = (
                     f"the loss is {bad_loss[0].loss}"
@@ -143,12 +148,12 @@ class Stepper:
         work: Assignment,
         group: Group,
         careful: bool,
-        wishes: Callable[[], Wishes],
+        votes: Callable[[], StepVotes],
         versions: list[int],
         scale: float,
     ) -> tuple[Update | None, list[_Leaf]]:
-        parameters = [each for each in parameters_of(self._it.optimizer) if each.requires_grad]
-        reducer = self._reducer(self._it.model, parameters, group)
+        parameters = [each for each in parameters_of(self._computation.optimizer) if each.requires_grad]
+        reducer = self._reducer(self._computation.model, parameters, group)
         self.drop_gradients()
         started = time.perf_counter()
         try:
@@ -160,14 +165,16 @@ class Stepper:
         used, is_finite = reducer.finish_locally()
         own = [work.micro_batches[leaf] for leaf in work.own]
         # In a bound model, computing includes waiting for peers.
-        effort = Effort(
+        compute_time = ComputeTime(
             sum(span.end - span.start for span in own) * (not self._is_bound), time.perf_counter() - started
         )
 
         bitmap = used.to_bytes(len(parameters) // 8 + 1)
         enclosures = reducer.enclosure(len(work.micro_batches)), enclosed(group, buffers)
-        report = _Report(leaves, bitmap, is_finite, wishes(), effort, self._feed.take_marks(), *enclosures)
-        self._link.beacon.show(Phase.EXCHANGING)
+        report = _Report(
+            leaves, bitmap, is_finite, votes(), compute_time, self._feed.take_marks(), *enclosures
+        )
+        self._link.progress.show(Phase.EXCHANGING)
         with self._stopwatch.timing("exchange"):
             reports = [
                 self._reports.decode(data) for data in group.gather_messages(msgspec.msgpack.encode(report))
@@ -196,15 +203,15 @@ class Stepper:
             },
             buffers=buffers,
             loss_scale=scale,
-            wishes=combined(report.wishes for report in reports),
-            efforts=tuple(report.effort for report in reports),
+            votes=combined(report.votes for report in reports),
+            compute_times=tuple(report.compute_time for report in reports),
             marks=[mark for report in reports for mark in report.marks],
         ), leaves
 
     def _compute(
         self, work: Assignment, reducer: Reducer, careful: bool, scale: float, world_size: int
     ) -> tuple[list[_Leaf], list[torch.Tensor]]:
-        it, beacon, timing = self._it, self._link.beacon, self._stopwatch.timing
+        computation, progress, timing = self._computation, self._link.progress, self._stopwatch.timing
         samples = work.batch.end - work.batch.start
         before = after = self.buffers.copy()
         turns, results = work.turns(world_size if self._is_bound else None), []
@@ -212,14 +219,14 @@ class Stepper:
             self._link.check()
             size = span.end - span.start
             warm = size in self._sizes_seen
-            beacon.show(Phase.LOADING if warm else Phase.WARMING_UP)
+            progress.show(Phase.LOADING if warm else Phase.WARMING_UP)
             with timing("data"):
                 batch = self._feed.get(span, is_expected=leaf is not None)
-            beacon.show(Phase.COMPUTING if warm else Phase.WARMING_UP)
-            seed_all(derive(it.seed, Purpose.MICRO_BATCH, span.start), it.device)
+            progress.show(Phase.COMPUTING if warm else Phase.WARMING_UP)
+            seed_all(derive(computation.seed, Purpose.MICRO_BATCH, span.start), computation.device)
             try:
                 with torch.enable_grad(), reducer.computing(is_last=turn == len(turns)):
-                    with timing("forward"), it.precision.autocast():
+                    with timing("forward"), computation.precision.autocast():
                         value, weight, metrics = self._forward(
                             batch, size, keeps=self.keeps_sample and leaf == 0
                         )
@@ -243,25 +250,27 @@ class Stepper:
         return [leaf for leaf in leaves if leaf.weight], after
 
     def _forward(self, batch: Any, size: int, keeps: bool) -> tuple[torch.Tensor, float, dict[str, Any]]:
-        model, outputs = self._it.model, []
+        model, outputs = self._computation.model, []
         hook = model.register_forward_hook(lambda _, __, output: outputs.append(output)) if keeps else None
         try:
-            result = self._it.loss(model, batch)
+            result = self._computation.loss(model, batch)
         finally:
             if hook:
                 hook.remove()
         value, weight, metrics = unpack(result, size)
         if keeps:
             self.sample = (batch, outputs[0] if outputs else None)
-        if self.spoils_next_loss:
-            value, self.spoils_next_loss = value * math.nan, False
+        if self.injects_nan:
+            value, self.injects_nan = value * math.nan, False
         # A scaled gradient would overflow a half-precision loss at once.
-        return value.float() if self._it.precision.is_scaled else value, weight, metrics
+        return value.float() if self._computation.precision.is_scaled else value, weight, metrics
 
     def _require_unchanged(self, versions: list[int]) -> None:
         changed = {p for p, was in zip(self._all_parameters, versions, strict=True) if version_of(p) != was}
         if changed and not self._is_bound:
-            names = [name for name, parameter in self._it.model.named_parameters() if parameter in changed]
+            names = [
+                name for name, parameter in self._computation.model.named_parameters() if parameter in changed
+            ]
             raise ChangedInForward(
                 f"the forward pass or a before_step hook changed the parameter {', '.join(names[:3])} "
                 "in place.\nRanks would drift apart. Change parameters in an after_update hook instead."

@@ -6,14 +6,14 @@ from ...ops.errors import UsageError
 from ...storage.backends.store import Store
 from ...storage.run.journal import Journal
 from ...storage.run.record import Peer
-from ..net.protocol import Done, FromNode, Idle, Join, Said
+from ..net.protocol import Done, FromNode, Idle, Join, RankMessage
 from ..net.traits import digest
 from ..settings import Settings
 from ..workers.node import Node
 from .launches import Launches
 
 
-class Introduction:
+class JoinReport:
     def __init__(self, settings: Settings, me: Peer, store: Store, node: Node, launches: Launches) -> None:
         self.is_idle = False
         self.is_shut_out = False
@@ -33,7 +33,7 @@ class Introduction:
             is_shut_out=self.is_shut_out,
             store_port=self._node.store[1],
             restarts=self._node.restarts,
-            step=max((rank.beacon.step - 1 for rank in ranks if rank.has_trained), default=0),
+            step=max((rank.progress.step - 1 for rank in ranks if rank.has_trained), default=0),
             has_ranks=bool(ranks),
             has_left_loop=any(rank.has_left_loop for rank in ranks),
             can_go_on=bool(ranks)
@@ -45,12 +45,14 @@ class Introduction:
         for rank in ranks:
             if self._launches.is_replacing(rank):
                 continue
-            if rank.last_word:
-                yield rank.last_word
+            if rank.failure:
+                yield rank.failure
             elif rank.exit_code == 0:
-                yield Done(rank.number, rank.beacon.step)
+                yield Done(rank.number, rank.progress.step)
             elif rank.is_active:
-                yield from (Said(rank.number, message) for message in (rank.hello, rank.ready) if message)
+                yield from (
+                    RankMessage(rank.number, message) for message in (rank.hello, rank.ready) if message
+                )
 
     def unshared_storage(self, run_id: str) -> UsageError | None:
         """Nodes that met at a fixed address may each have a run folder of their own."""

@@ -1,9 +1,10 @@
-"""Runs a blocking call on a thread that can be walked away from."""
+"""Runs a blocking call on a thread that the process does not wait for."""
 
-import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
+
+from . import system
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -20,7 +21,7 @@ def in_background(call: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name="outlast-background", daemon=True).start()
+    system.start_thread(work)
     return future
 
 
@@ -41,6 +42,7 @@ def for_each(call: Callable[[Item], None], items: Iterable[Item], threads: int =
                 raise
 
     workers = [in_background(work) for _ in range(min(threads, len(todo)))]
+    system.wait(workers)
     for error in [worker.exception() for worker in workers]:
         if error:
             raise error

@@ -14,10 +14,11 @@ from outlast.cli.commands.rollback import _roll_back
 from outlast.cli.common.requests import ask, new_request
 from outlast.daemon.control.committer import Committer
 from outlast.daemon.control.run_state import Rules, RunState
+from outlast.ops.backoff import Backoff
 from outlast.ops.ipc.messages import Contents, Extent, Hello, Position, Share
 from outlast.ops.schema.stored import TensorEntry
 from outlast.storage import Journal, Run, StorageError, Store
-from outlast.storage.backends import retry as patience
+from outlast.storage.backends import retry
 from outlast.storage.backends.local import LocalStore
 from outlast.storage.checkpoint.manifest import verify
 from outlast.storage.checkpoint.slot import new_slot
@@ -116,7 +117,7 @@ def die():
 @pytest.mark.parametrize("strike", [fail, die])
 def test_the_run_opens_whole_whichever_call_is_struck(tmp_path, monkeypatch, strike, after):
     monkeypatch.setattr(journal, "KEPT_ENTRIES", 3)
-    monkeypatch.setattr(patience, "_FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(retry, "_BACKOFF", Backoff(0, 0))
     monkeypatch.setattr(os, "fsync", lambda _: None)
     fork, reached = multiprocessing.get_context("fork"), set()
     for nth in itertools.count(1):

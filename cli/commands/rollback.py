@@ -12,7 +12,7 @@ from ...storage import Journal, open_store
 from ...storage.checkpoint.manifest import Damaged, verify
 from ...storage.run.record import RunRecord, checkpoint_at, rolled_back_by_hand
 from ..common.parsing import Parser, print_json, typed
-from ..common.requests import Edit, Holder, ask, new_request, parse, saved_step, warn_if_silent
+from ..common.requests import Edit, Liveness, ask, new_request, parse, saved_step, warn_if_silent
 
 
 def main(parser: Parser, argv: list[str]) -> int:
@@ -34,12 +34,14 @@ def main(parser: Parser, argv: list[str]) -> int:
             f"the checkpoint of step {step} is damaged: {error}.\nNothing was changed."
         ) from None
     request = new_request("rollback", step)
-    record, holder = ask(store, request, functools.partial(_roll_back, step), options.timeout)
-    warn_if_silent(holder)
+    record, liveness = ask(store, request, functools.partial(_roll_back, step), options.timeout)
+    warn_if_silent(liveness)
     if options.json:
         print_json({"step": step, "timeline": record.timeline, "status": record.status})
     else:
-        then = "goes on from there" if holder is Holder.ALIVE else "will go on from there when it is started"
+        then = (
+            "goes on from there" if liveness is Liveness.ALIVE else "will go on from there when it is started"
+        )
         print(f"rolled back to step {step}. The run {then}.")
     return 0
 

@@ -3,15 +3,15 @@
 from ...ops.errors import OutlastError, UsageError
 from ...storage import open_store
 from ..common.parsing import Parser, print_json
-from ..common.requests import Holder, ask, new_request, parse, saved_step
+from ..common.requests import Liveness, ask, new_request, parse, saved_step
 
 
 def main(parser: Parser, argv: list[str]) -> int:
     options = parse(parser, argv)
     store, request = open_store(options.url), new_request("save")
-    record, holder = ask(store, request, lambda _: None, options.timeout)
-    step, was_live = saved_step(record), holder is Holder.ALIVE
-    if holder is Holder.SILENT:
+    record, liveness = ask(store, request, lambda _: None, options.timeout)
+    step, was_live = saved_step(record), liveness is Liveness.ALIVE
+    if liveness is Liveness.SILENT:
         kept = "It has no checkpoint" if step is None else f"Its newest checkpoint is step {step}"
         raise OutlastError(
             f"nothing was saved: the run at {store.url} should be going on, but its agents are silent.\n"

@@ -16,8 +16,8 @@ from ..common.requests import Edit, ask, new_request, parse, saved_step, warn_if
 def main(parser: Parser, argv: list[str]) -> int:
     options = parse(parser, argv)
     store = open_store(options.url)
-    record, holder = ask(store, new_request("stop"), functools.partial(_stop, store), options.timeout)
-    warn_if_silent(holder)
+    record, liveness = ask(store, new_request("stop"), functools.partial(_stop, store), options.timeout)
+    warn_if_silent(liveness)
     step = saved_step(record)
     if options.json:
         print_json({"status": record.status, "step": step})

@@ -3,31 +3,29 @@
 import argparse
 import contextlib
 import sys
-import time
-import uuid
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
+from ...ops import system
 from ...ops.errors import OutlastError, UsageError
 from ...ops.quantities import format_duration, parse_duration
 from ...ops.schema.events import Event
 from ...storage import Journal, StorageError, Store
 from ...storage.run.eventlog import append_event
-from ...storage.run.heartbeat import EXPIRY_S, Heartbeat, has_exited, read_heartbeat
+from ...storage.run.heartbeat import EXPIRY_S, HeartbeatMonitor
 from ...storage.run.journal import Deposed
 from ...storage.run.record import Answer, RunRecord, with_answer
 from ...storage.run.requests import Request, post, withdraw
 from .parsing import Parser, typed
 
 _LOOK_EVERY_S = 0.25
-_LONGEST_CREDITED_S = 1
 
 # What a request does to a run that nobody holds, and the events that say so. None if it changes nothing.
 Edit = tuple[RunRecord, list[Event]] | None
 
 
-class Holder(Enum):
+class Liveness(Enum):
     """What is known of a run's coordinator."""
 
     ALIVE = auto()
@@ -50,24 +48,24 @@ def parse(parser: Parser, argv: list[str]) -> argparse.Namespace:
 
 def ask(
     store: Store, request: Request, edit: Callable[[RunRecord], Edit], timeout_s: float
-) -> tuple[RunRecord, Holder]:
+) -> tuple[RunRecord, Liveness]:
     """Returns the record once the request is carried out, by the run's coordinator or else by `edit`."""
-    deadline, pulse = time.monotonic() + timeout_s, _NodeStatus(store)
+    deadline, monitor = system.now() + timeout_s, HeartbeatMonitor(store)
     asked_term: int | None = None
     try:
-        while time.monotonic() < deadline:
+        while system.now() < deadline:
             journal = Journal(store)
             record = journal.read_existing()
             if answer := record.answers.get(request.id):
                 if answer.refusal:
                     raise UsageError(answer.refusal)
-                return record, Holder.ALIVE
-            if (holder := pulse.of(record)) is not Holder.ALIVE:
+                return record, Liveness.ALIVE
+            if (liveness := _liveness_of(record, monitor)) is not Liveness.ALIVE:
                 with contextlib.suppress(Deposed):
-                    return _edited(store, journal, record, request, edit), holder
+                    return _edited(store, journal, record, request, edit), liveness
             elif asked_term != record.term:
                 post(store, asked_term := record.term, request)
-            time.sleep(_LOOK_EVERY_S)
+            system.sleep(_LOOK_EVERY_S)
     finally:
         if asked_term is not None:
             with contextlib.suppress(StorageError):
@@ -78,8 +76,8 @@ def ask(
     )
 
 
-def warn_if_silent(holder: Holder) -> None:
-    if holder is Holder.SILENT:
+def warn_if_silent(liveness: Liveness) -> None:
+    if liveness is Liveness.SILENT:
         print(
             "warning: the run's agents were silent, so this was written to its journal without them. "
             "If any are alive, their unsaved steps are lost.",
@@ -88,7 +86,7 @@ def warn_if_silent(holder: Holder) -> None:
 
 
 def new_request(action: Any, step: int = 0) -> Request:
-    return Request(uuid.uuid4().hex[:12], action, step)
+    return Request(system.unique_id()[:12], action, step)
 
 
 def saved_step(record: RunRecord) -> int | None:
@@ -108,24 +106,12 @@ def _edited(
     return record
 
 
-class _NodeStatus:
-    """Times the coordinator's silence by this machine's clock."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._seen: tuple[int, Heartbeat | None] | None = None
-        self._silent_s = self._read_at = 0.0
-
-    def of(self, record: RunRecord) -> Holder:
-        if record.status != "running":
-            return Holder.GONE
-        heartbeat, now = read_heartbeat(self._store, record.term), time.monotonic()
-        # A long gap means that storage or this machine stood still, and says little about the coordinator.
-        gap_s, self._read_at = min(now - self._read_at, _LONGEST_CREDITED_S), now
-        self._silent_s = self._silent_s + gap_s if self._seen == (record.term, heartbeat) else 0
-        self._seen = (record.term, heartbeat)
-        if record.is_alone and heartbeat and has_exited(heartbeat):
-            return Holder.GONE
-        # Other nodes may be alive, with steps to save, and about to elect one of themselves.
-        election_s = 0 if record.is_alone else heartbeat.timeout_s if heartbeat else EXPIRY_S
-        return Holder.SILENT if self._silent_s > EXPIRY_S + election_s else Holder.ALIVE
+def _liveness_of(record: RunRecord, monitor: HeartbeatMonitor) -> Liveness:
+    if record.status != "running":
+        return Liveness.GONE
+    monitor.read(record.term)
+    if record.is_alone and monitor.has_exited:
+        return Liveness.GONE
+    # Other nodes may be alive, with steps to save, and about to elect one of themselves.
+    election_s = 0 if record.is_alone else monitor.heartbeat.timeout_s if monitor.heartbeat else EXPIRY_S
+    return Liveness.SILENT if monitor.silent_s > EXPIRY_S + election_s else Liveness.ALIVE

@@ -1,9 +1,9 @@
 """Takes this node out of the job on a signal: finish the step, and be gone within the grace period."""
 
 import signal
-import time
 from collections.abc import Callable
 
+from ...ops import system
 from ...ops.errors import ExitCode
 from ...ops.ipc.messages import Regroup
 from ...ops.quantities import format_duration
@@ -31,7 +31,7 @@ class Signals:
 
     def sleep_or_exit(self, seconds: float) -> None:
         """For an agent that has not opened its run yet, and so has nothing to save."""
-        time.sleep(0 if self.first else seconds)
+        system.sleep(0 if self.first else seconds)
         if self.first:
             raise SystemExit(ExitCode.for_signal(self.first))
 
@@ -50,7 +50,7 @@ class Stopping:
         number = signals.first
         assert number
         self.exit_code = ExitCode.for_signal(number)
-        self.deadline = time.monotonic() + grace_s
+        self.deadline = system.now() + grace_s
         self._signals, self._grace_s, self._node, self._reporter = signals, grace_s, node, reporter
         self._step = max((rank.progress.step for rank in node.active if rank.hello), default=-1)
         self._was_done = all(rank.exit_code == 0 for rank in node.ranks.values())
@@ -70,7 +70,7 @@ class Stopping:
             exit_code=self.exit_code,
             reason=self._signals.reason,
             step=self._step,
-            patience_s=self.deadline - self._grace_s / 2 - time.monotonic(),
+            patience_s=self.deadline - self._grace_s / 2 - system.now(),
             was_done=self._was_done,
             is_repeat=is_repeat,
         )

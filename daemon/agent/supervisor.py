@@ -1,10 +1,10 @@
 """The agent's loop: listen to the ranks, look for faults, and do as the coordinator says."""
 
-import time
 from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from ...ops import system
 from ...ops.errors import ExitCode
 from ...ops.ipc.messages import Crashed, Fault, FromRank, Hello, Plan, Ready, Regroup, Share, ToRank
 from ...storage.backends.store import Store
@@ -71,13 +71,13 @@ class Supervisor:
 
     def tick(self) -> TickResult:
         has_messages = self._uplink.has_messages and not self._start
-        timeout_s = 0 if has_messages else max(0, self._next_look - time.monotonic())
+        timeout_s = 0 if has_messages else max(0, self._next_look - system.now())
         for rank, news in self._node.poll(timeout_s, self._uplink.sources):
             self._heed_signals()
             if not rank.is_exit_expected:
                 self._receive(rank, news)
         self._heed_signals()
-        now = time.monotonic()
+        now = system.now()
         if now >= self._next_look:
             self._next_look = now + self._settings.monitor_interval_s
             self._look(now)

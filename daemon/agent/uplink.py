@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from ...ops import system
 from ...ops.background import in_background
 from ...ops.errors import ExitCode
 from ...storage.run.heartbeat import Progress
@@ -124,7 +125,7 @@ class Uplink:
 
     def _attach(self, found: Run | socket.socket) -> None:
         if isinstance(found, Run):
-            ours, theirs = socket.socketpair()
+            ours, theirs = system.socket_pair()
             self.coordinator = Coordinator(
                 self._settings, found, theirs, self._reporter, self._wake, self._lost_at
             )

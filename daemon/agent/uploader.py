@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 
+from ...ops import system
 from ...ops.background import in_background
 from ...ops.ipc.messages import Extent, Share
 from ...ops.schema.stored import CheckpointRef
@@ -20,7 +21,7 @@ class Uploader:
     def __init__(self, store: Store, report: Callable[[FromNode], None]) -> None:
         self._store, self._report = store, report
         self._shares: dict[int, tuple[int, Share]] = {}
-        self._over = threading.Event()
+        self._over = system.new_event()
         self._over.set()
         self._folder = ""
         self._in_memory: dict[str, tuple[str, Extent]] = {}
@@ -35,7 +36,7 @@ class Uploader:
     def start(self, order: Upload) -> None:
         self.cancel()
         shares = [self._shares[number] for number in order.numbers]
-        self._folder, self._over = order.folder, threading.Event()
+        self._folder, self._over = order.folder, system.new_event()
         self._in_memory = {
             name: (f"/proc/{os.getpid()}/fd/{fd}", extent)
             for fd, share in shares

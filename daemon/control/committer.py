@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
+from ...ops import system
 from ...ops.background import in_background
 from ...ops.errors import OutlastError
 from ...ops.ipc.messages import Share
@@ -33,7 +33,7 @@ class Committer:
 
     def save(self, share: Share, slot_fd: int) -> None:
         """Uploads and commits the snapshot of a lone rank. It blocks."""
-        started, folder = time.monotonic(), self._run.new_folder(share.position.step, share.incident)
+        started, folder = system.now(), self._run.new_folder(share.position.step, share.incident)
         upload = Upload(self._run.store, folder, sources_in(slot_fd, share.files))
         with self.removing_on_refusal(folder):
             files = self._retry("upload", upload.attempt)
@@ -53,7 +53,7 @@ class Committer:
         if not self._run_state.commit(ref, first.position, first.incident):
             return self._remove(folder)
         self._retry("journal", self._run.flush)
-        url, seconds = store.url_of(folder), round(time.monotonic() - started, 3)
+        url, seconds = store.url_of(folder), round(system.now() - started, 3)
         self._run_state.goodput.uploaded(sum(entry.size for entry in files.values()), seconds)
         if first.incident:
             self._run_state.emit("incident", ref.step + 1, url=url)

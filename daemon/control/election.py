@@ -1,12 +1,11 @@
 """Finds a run's coordinator, or becomes it. Whoever writes the journal's next entry has won."""
 
-import time
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from ...storage.backends.store import StorageError, Store
-from ...storage.run.heartbeat import Heartbeat, has_exited, read_heartbeat
+from ...storage.run.heartbeat import HeartbeatMonitor
 from ...storage.run.journal import Deposed, Journal
 from ...storage.run.record import Peer, RunRecord
 from ...storage.run.run import Run, check_script, new_record, run_in_use_error
@@ -16,7 +15,7 @@ Connection = TypeVar("Connection")
 
 
 class HandshakeFailure(Enum):
-    """Why knocking at the coordinator's port led nowhere."""
+    """Why a handshake with the coordinator failed."""
 
     # It says that its term is over.
     NOT_COORDINATOR = auto()
@@ -43,18 +42,15 @@ class Election(Generic[Connection]):
         job: str,
         expiry_s: float,
         handshake: Callable[[RunRecord], Connection | HandshakeFailure],
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         self._store, self._me, self._rules, self._job = store, me, rules, job
-        self._expiry_s, self._handshake, self._clock = expiry_s, handshake, clock
+        self._expiry_s, self._handshake = expiry_s, handshake
+        self._monitor = HeartbeatMonitor(store, expiry_s / 2, clock)
         # The coordinator that is alive by its heartbeat, and yet cannot be reached.
         self.out_of_reach: Peer | None = None
         self._has_seen_it_running = False
         self._reached: RunRecord | None = None
-        self._beats_seen = 0
-        self._watched: tuple[int, Heartbeat | None] | None = None
-        self._unchanged_s = 0.0
-        self._last_read: float | None = None
 
     def survey(self) -> None:
         """Raises now what would keep this node from ever taking part."""
@@ -67,8 +63,8 @@ class Election(Generic[Connection]):
         try:
             return self._look()
         except StorageError:
-            self._last_read = None  # An outage stops the coordinator's heartbeat too.
-            # A node that has only lost its line needs no storage to come back.
+            self._monitor.skip_gap()
+            # A node that has only lost its connection can reconnect without storage.
             if self._reached and not isinstance(answer := self._ask(self._reached), HandshakeFailure):
                 return answer
             raise
@@ -81,7 +77,8 @@ class Election(Generic[Connection]):
             self._has_seen_it_running = record.job == self._job
             answer = self._ask(record)
             if not isinstance(answer, HandshakeFailure):
-                self._reached, self._watched, self.out_of_reach = record, None, None
+                self._reached, self.out_of_reach = record, None
+                self._monitor.reset()
                 return answer
             if not self._may_stand(record, answer):
                 return None
@@ -110,25 +107,15 @@ class Election(Generic[Connection]):
         )
         if is_gone and not gives_way:
             return True
-        heartbeat = self._watch(record)
-        if answer is HandshakeFailure.REFUSED and heartbeat and has_exited(heartbeat) and not gives_way:
+        self._read_heartbeat(record)
+        if answer is HandshakeFailure.REFUSED and self._monitor.has_exited and not gives_way:
             return True
-        return self._unchanged_s >= self._expiry_s * (1 + 2 * gives_way)
+        return self._monitor.silent_s >= self._expiry_s * (1 + 2 * gives_way)
 
-    def _watch(self, record: RunRecord) -> Heartbeat | None:
-        """Times the heartbeat's silence by this node's own clock, since another's cannot be trusted."""
-        heartbeat, now = read_heartbeat(self._store, record.term), self._clock()
-        earlier, self._watched = self._watched, (record.term, heartbeat)
-        if earlier != self._watched:
-            self._unchanged_s = 0
-            has_beaten = heartbeat and earlier and earlier[0] == record.term
-            self._beats_seen = self._beats_seen + 1 if has_beaten else 0
+    def _read_heartbeat(self, record: RunRecord) -> None:
+        monitor = self._monitor
+        if monitor.read(record.term):
             # One beat may be the first of a node that has just woken up.
-            self.out_of_reach = record.coordinator if self._beats_seen > 1 else None
-            if heartbeat and self.out_of_reach and not self.out_of_reach.port:
-                raise run_in_use_error(self._store, heartbeat)
-        elif self._last_read is not None:
-            # A long gap means that storage or this node stood still, and says little about the coordinator.
-            self._unchanged_s += min(now - self._last_read, self._expiry_s / 2)
-        self._last_read = now
-        return heartbeat
+            self.out_of_reach = record.coordinator if monitor.beats > 1 else None
+            if monitor.heartbeat and self.out_of_reach and not self.out_of_reach.port:
+                raise run_in_use_error(self._store, monitor.heartbeat)

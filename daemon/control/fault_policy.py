@@ -8,11 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ...ops.backoff import Backoff
 from ...ops.errors import GaveUp
 from ...ops.ipc.messages import Fault
 from ...ops.schema.stored import CheckpointRef, Span, Split, micro_size_at
 from ...storage.run.record import RunRecord, rolled_back
 
+# For a fault that comes again before the run has got further.
+RESTART_BACKOFF = Backoff(0.25, 30)
 MAX_SKIPS_IN_A_ROW = 4
 WIDE_WINDOW_BATCHES = 8
 # An OOM that wanders from step to step is taken as the same one when it has come this often.

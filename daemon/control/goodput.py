@@ -2,11 +2,11 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from ...ops import system
 from ...ops.schema.stored import Row
 from ...ops.schema.tally import PHASES, RECOVERY_BOUNDS_S, Tally
 
@@ -17,7 +17,7 @@ class GoodputTracker:
     Any thread may call it.
     """
 
-    def __init__(self, tally: Tally, losing_to: str, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, tally: Tally, losing_to: str, clock: Callable[[], float]) -> None:
         """`losing_to` is charged from the end of `tally`, which an earlier term has left, to a new step."""
         self.tally = tally
         # What keeps the run from making progress. None while it does.
@@ -25,7 +25,7 @@ class GoodputTracker:
         # Redoing the steps up to this one is the price of a rollback, whatever else strikes meanwhile.
         self.undone_step = 0
         self._clock, self._lock = clock, threading.RLock()
-        self._booked_to = clock() - max(0, time.time() - tally.time)
+        self._booked_to = clock() - max(0, system.wall_time() - tally.time)
         # The ranks have had a plan since the culprit struck, so a new step is not one that was in flight.
         self._has_resumed = False
 
@@ -41,7 +41,7 @@ class GoodputTracker:
     def expect_steps(self) -> None:
         """No step could be done until now, so the run has not stalled."""
         with self._lock:
-            self.tally = replace(self.tally, stepped_at=time.time())
+            self.tally = replace(self.tally, stepped_at=system.wall_time())
 
     def advance(self, is_waiting: bool = False) -> None:
         """Books what is lost for certain. The step under way may still turn out useful."""
@@ -126,14 +126,14 @@ class GoodputTracker:
         return self._clock() - self._booked_to
 
     def _count_steps(self, steps: int) -> None:
-        self.tally = replace(self.tally, steps=self.tally.steps + steps, stepped_at=time.time())
+        self.tally = replace(self.tally, steps=self.tally.steps + steps, stepped_at=system.wall_time())
 
     def _book(self, at_most_s: float, losing_to: str | None) -> None:
         tally, seconds = self.tally, min(at_most_s, self._open_s)
         if seconds <= 0:
             return
         self._booked_to += seconds
-        tally = replace(tally, time=time.time() - self._open_s)
+        tally = replace(tally, time=system.wall_time() - self._open_s)
         if losing_to:
             lost_s = {**tally.lost_s, losing_to: tally.lost_s.get(losing_to, 0) + seconds}
             self.tally = replace(tally, lost_s=lost_s)

@@ -1,13 +1,11 @@
 """The reads and writes that go on beside training for as long as a run is open."""
 
 import collections
-import concurrent.futures
 import contextlib
 import math
-import threading
-import time
 from collections.abc import Iterator
 
+from ...ops import system
 from ...ops.background import in_background
 from ...storage.backends.store import StorageError
 from ...storage.run.heartbeat import (
@@ -40,7 +38,7 @@ class RunMaintenance:
         self._requests: collections.deque[Request] = collections.deque()
         self._run, self._committer = run, committer
         self._store, self._term = run.store, run.record.term
-        self._closing = threading.Event()
+        self._closing = system.new_event()
         # Apart, so that a long prune does not look like a dead node.
         self._workers = [in_background(self._keep_catching_up), in_background(self._keep_beating)]
         in_background(self._keep_collecting)
@@ -59,15 +57,15 @@ class RunMaintenance:
     def close(self, timeout_s: float) -> None:
         """Each has one last try. A failure is logged, and does not change how the run ended."""
         self._closing.set()
-        concurrent.futures.wait(self._workers, timeout_s)
+        system.wait(self._workers, timeout_s)
 
     def _keep_catching_up(self) -> None:
-        checked_at = time.monotonic()
+        checked_at = system.now()
         while not self._closing.wait(_CATCH_UP_EVERY_S):
             self._committer.catch_up()
             # A coordinator with nothing to commit would otherwise never learn that it has been replaced.
-            if time.monotonic() - checked_at > self._beat_s:
-                checked_at = time.monotonic()
+            if system.now() - checked_at > self._beat_s:
+                checked_at = system.now()
                 with contextlib.suppress(StorageError):
                     self._run.check()
         self._committer.catch_up(is_last=True)
@@ -84,7 +82,7 @@ class RunMaintenance:
         with contextlib.suppress(StorageError):
             delete_earlier_heartbeats(self._store, self._term)
         while not self._closing.wait(self._beat_s):
-            if time.monotonic() < self.beats_until:
+            if system.now() < self.beats_until:
                 self._beat()
         self._beat()
 

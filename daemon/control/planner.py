@@ -1,10 +1,10 @@
 """Once every rank is Ready, works out whose state counts and what comes next."""
 
 import collections
-import time
 
 from msgspec.structs import replace
 
+from ...ops import system
 from ...ops.errors import ExitCode, OutlastError
 from ...ops.ipc.messages import (
     Fault,
@@ -204,7 +204,7 @@ class Planner:
         self._goodput.step_done(done.step, done.row, done.stall_s)
         self._furthest_step = max(self._furthest_step, done.step)
         if self._recovering_since:
-            seconds = round(time.monotonic() - self._recovering_since, 3)
+            seconds = round(system.now() - self._recovering_since, 3)
             self._goodput.recovered(seconds)
             self._run_state.emit("recovered", done.step, seconds=seconds, steps_redone=self._steps_redone)
         self._recovering_since, self._steps_redone = None, 0

@@ -2,11 +2,11 @@
 
 import json
 import threading
-import time
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from ...ops import system
 from ...ops.errors import ExitCode, GaveUp, UsageError
 from ...ops.ipc.messages import Fault, Hello, Position
 from ...ops.schema.events import Cause, Emit, clean_text
@@ -90,7 +90,7 @@ class RunState:
         # Text that is still to be stored, by key.
         self.reports: dict[str, str] = {}
         self.history = HistoryLog(run.store, run.record.term)
-        self.goodput = GoodputTracker(run.earlier_progress.tally, _first_loss_after(run.earlier))
+        self.goodput = GoodputTracker(run.earlier_progress.tally, _first_loss_after(run.earlier), system.now)
         self.goodput.undone_step = run.record.undone_step
         self.faulted_at: float | None = None
         self.rules = rules
@@ -164,7 +164,7 @@ class RunState:
         step = fault.step
         texts = {name: clean_text(getattr(fault, name)) for name in ("message", "traceback", "stack")}
         fault = replace(fault, **texts)
-        self.faulted_at = self.faulted_at or time.monotonic()
+        self.faulted_at = self.faulted_at or system.now()
         self.goodput.lose_time_to(cause)
         self.emit(
             "fault",

@@ -2,12 +2,12 @@
 
 import collections
 import socket
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from msgspec.structs import replace
 
+from ...ops import system
 from ...ops.errors import ExitCode, OutlastError
 from ...ops.schema.events import Event
 from ...storage.backends.store import StorageError
@@ -47,7 +47,7 @@ class Coordinator:
         wake: Callable[[], None],
         vacant_since: float | None,
     ) -> None:
-        now, timeouts = time.monotonic(), settings.timeouts
+        now, timeouts = system.now(), settings.timeouts
         assert run.record.coordinator
         self.term = run.record.term
         # Set when the job is over for all nodes.
@@ -141,11 +141,11 @@ class Coordinator:
             return not generations.loop.ranks or generations.is_holding
         generations.is_handing_over = True
         generations.loop.regroup_soon()
-        return not generations.loop.is_running or time.monotonic() >= own.waits_until
+        return not generations.loop.is_running or system.now() >= own.waits_until
 
     def close(self, end: p.End, timeout_s: float) -> None:
         """This node exits. The run ends with it, unless other nodes can go on."""
-        deadline, others = time.monotonic() + timeout_s, [m for m in self._membership.members if not m.is_own]
+        deadline, others = system.now() + timeout_s, [m for m in self._membership.members if not m.is_own]
         if self._is_elected and not self.ending and any(not member.leaving for member in others):
             self._resign("its node is leaving")
         else:
@@ -159,7 +159,7 @@ class Coordinator:
         if self.ending:
             self._membership.tell(others, end)
         self._membership.close()
-        self._maintenance.close(max(0, deadline - time.monotonic()))
+        self._maintenance.close(max(0, deadline - system.now()))
 
     def vacate(self) -> None:
         """This node stays in the job."""

@@ -1,12 +1,13 @@
 """What is done when a rank or a node fails: go on beside it, replace it, shut it out, or restart all."""
 
 from ...ops.ipc.messages import Fault
+from ..control.fault_policy import RESTART_BACKOFF
 from ..control.run_state import RunState
 from ..health.peer_errors import blames_a_peer
 from .generations import Generations
 from .members import Member, RemoteRank
 from .membership import Membership
-from .quarantine import FAILURES_TO_SHUT_OUT, FailureTracker, back_off_s
+from .quarantine import FAILURES_TO_SHUT_OUT, FailureTracker
 from .rounds import Rounds
 
 _WAIT_FOR_ROOT_CAUSE_S = 1.0
@@ -108,7 +109,7 @@ class FaultHandler:
         if member.failed_starts >= FAILURES_TO_SHUT_OUT * member.size:
             self._shut_out(member, fault)
         else:
-            self._rounds.replace(rank, back_off_s(member.failed_starts // member.size))
+            self._rounds.replace(rank, RESTART_BACKOFF.delay_s(member.failed_starts // member.size))
 
     def _recover(self, rank: RemoteRank, fault: Fault, now: float) -> None:
         self._peer_error = None
@@ -131,7 +132,7 @@ class FaultHandler:
             self.go_on_without(member, now)
             return self._shut_out(member, fault)
 
-        wait_s = back_off_s(self._failures.repeats)
+        wait_s = RESTART_BACKOFF.delay_s(self._failures.repeats)
         # A replacement that cannot get as far as the loop may need its peers to start with it.
         member.failed_starts = 0 if rank in generations.loop.ranks else member.failed_starts + is_new
         if generations.ranks_can_start_alone and member.failed_starts < _FAILED_STARTS_BEFORE_RESTART:

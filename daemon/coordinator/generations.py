@@ -22,12 +22,12 @@ from ...ops.ipc.messages import (
     Uploaded,
 )
 from ..control.committer import Committer
+from ..control.fault_policy import RESTART_BACKOFF
 from ..control.planner import Planner
 from ..control.run_state import RunState
 from ..settings import Settings
 from .members import Member, RemoteRank
 from .membership import Membership
-from .quarantine import back_off_s
 from .rank_table import RankTable
 from .snapshots import Snapshots
 from .stragglers import Stragglers
@@ -206,7 +206,7 @@ class Generations:
         is_known = self._is_fault_known()
         self.planner.absorb(readies, is_known)
         if not is_known:  # If the network is at fault, the nodes need a moment to find out where.
-            self._not_before = now + back_off_s(self._run_state.run.record.budget.restarts - 1)
+            self._not_before = now + RESTART_BACKOFF.delay_s(self._run_state.run.record.budget.restarts - 1)
         loop.a_rank_left = False
         for rank, ready in zip(ranks, readies, strict=True):
             loop.ranks[rank] = replace(ready, fault=None, finished=False)

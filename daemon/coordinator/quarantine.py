@@ -30,8 +30,3 @@ class FailureTracker:
     def fails_alone(self, node_id: str) -> bool:
         near = [node for node, step in self._recent if abs(step - self._step) <= _WITHIN_STEPS]
         return len(near) >= FAILURES_TO_SHUT_OUT and set(near) == {node_id}
-
-
-def back_off_s(repeats: int) -> float:
-    """`repeats` counts the faults just before this one, since which the run has got no further."""
-    return min(0.25 * 2 ** min(repeats - 1, 10), 30) if repeats else 0

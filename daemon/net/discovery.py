@@ -2,10 +2,11 @@
 
 import contextlib
 import socket
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from ...ops import system
+from ...ops.backoff import Backoff
 from ...ops.errors import OutlastError, UsageError
 from ...ops.quantities import format_duration
 from ...ops.telemetry.endpoints import listen
@@ -24,7 +25,7 @@ from .reachability import failures_to_connect
 from .traits import digest
 
 _HANDSHAKE_TIMEOUT_S = 1.0
-_FIRST_PAUSE_S = 0.02
+_FIRST_DELAY_S = 0.02
 
 
 class LeaderDiscovery(ABC):
@@ -55,7 +56,7 @@ class JournalDiscovery(LeaderDiscovery):
         self._election.survey()
 
     def find(self, must_write_first: bool) -> Run | socket.socket:
-        pause_s, self._warning = _FIRST_PAUSE_S, ""
+        delays, self._warning = Backoff(_FIRST_DELAY_S, self._beat_s / 2).delays(), ""
         while True:
             try:
                 if must_write_first:
@@ -68,8 +69,7 @@ class JournalDiscovery(LeaderDiscovery):
                     self._wait_outside(coordinator)
             except StorageError as error:
                 self._warn_once("storage", f"looking for the coordinator: {error}")
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, self._beat_s / 2)
+            system.sleep(next(delays))
 
     def _handshake(self, record: RunRecord) -> socket.socket | HandshakeFailure:
         peer = record.coordinator
@@ -81,8 +81,8 @@ class JournalDiscovery(LeaderDiscovery):
         address = addresses.format_address(coordinator.host, coordinator.port)
         message = f"the coordinator {coordinator.name} is alive, but does not answer at {address}"
         self._warn_once(coordinator.id, f"{message}; this node waits. Check the network and --local-addr")
-        if time.monotonic() >= self._next_beat:
-            self._is_outside, self._next_beat = True, time.monotonic() + self._beat_s
+        if system.now() >= self._next_beat:
+            self._is_outside, self._next_beat = True, system.now() + self._beat_s
             others = [each.peer for each in self._outsiders.living() if each.peer != self._me]
             reached = len(others) - len(failures_to_connect(others, _HANDSHAKE_TIMEOUT_S))
             self._outsiders.enter(self._me, 1 + reached)
@@ -105,9 +105,9 @@ class FixedDiscovery(LeaderDiscovery):
     def find(self, must_write_first: bool) -> Run | socket.socket:
         pool, rules = self._settings.pool, self._settings.rules
         assert pool.endpoint
-        started, pause_s, has_warned = time.monotonic(), _FIRST_PAUSE_S, False
+        started, delays, has_warned = system.now(), Backoff(_FIRST_DELAY_S, 1).delays(), False
         where = addresses.format_address(*pool.endpoint)
-        while (waited_s := time.monotonic() - started) < pool.join_timeout_s:
+        while (waited_s := system.now() - started) < pool.join_timeout_s:
             self.listener = self.listener or self._try_to_listen(*pool.endpoint)
             if self.listener:
                 return Run.open(self._store, rules.script, rules.accept_changes, self._me)
@@ -119,8 +119,7 @@ class FixedDiscovery(LeaderDiscovery):
             if waited_s > self._settings.timeouts.heartbeat_s and not has_warned:
                 has_warned = True
                 self._warn(f"no coordinator answers at {where} yet; this node keeps trying")
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, 1)
+            system.sleep(next(delays))
         raise OutlastError(
             f"no coordinator has answered at {where} for {format_duration(pool.join_timeout_s)}.\n"
             "Start `outlast run` on that machine. With a --run-url that all nodes share, any can coordinate."

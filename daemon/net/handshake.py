@@ -4,6 +4,7 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
+from ...ops import system
 from ...ops.errors import RunInUse
 from ...ops.ipc.framing import Unframer, frame
 from ..control.election import HandshakeFailure
@@ -78,7 +79,7 @@ def handshake(
     """Raises Occupied if the job refuses this node."""
     try:
         with contextlib.ExitStack() as unless_let_in:
-            connection = unless_let_in.enter_context(socket.create_connection(address, timeout_s))
+            connection = unless_let_in.enter_context(system.connect(address, timeout_s))
             connection.sendall(frame(request))
             unframer, answers = Unframer(HandshakeReply, MAX_HANDSHAKE_BYTES), []
             while not answers:

@@ -3,12 +3,12 @@
 import contextlib
 import select
 import socket
-import time
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
+from ...ops import system
 from ...ops.ipc.framing import MAX_MESSAGE_BYTES, Unframer, frame
 from ..settings import LONGEST_CREDITED_S
 
@@ -27,7 +27,7 @@ class MessageSocket:
         self.silent_s = 0.0
         self._unframer = Unframer(incoming, max_bytes)
         self._unsent = bytearray()
-        self._listened_at = time.monotonic()
+        self._listened_at = system.now()
 
     def fileno(self) -> int:
         return self.socket.fileno()
@@ -44,7 +44,7 @@ class MessageSocket:
     def receive(self) -> list[Any]:
         """What came before the line closed is still returned."""
         messages: list[Any] = []
-        now = time.monotonic()
+        now = system.now()
         self.silent_s += min(now - self._listened_at, LONGEST_CREDITED_S)
         self._listened_at = now
         self._flush()
@@ -79,13 +79,11 @@ class MessageSocket:
 
 def hang_up(channels: Iterable[MessageSocket], timeout_s: float) -> None:
     """Waits for the other ends to close, because closing first can discard our last messages."""
-    channels, deadline = list(channels), time.monotonic() + timeout_s
-    while (waiting := [channel for channel in channels if channel.is_open]) and time.monotonic() < deadline:
-        poller = select.poll()
+    channels, deadline = list(channels), system.now() + timeout_s
+    while (waiting := [channel for channel in channels if channel.is_open]) and system.now() < deadline:
         for channel in waiting:
             channel.finish_sending()
-            poller.register(channel, channel.poll_mask)
-        poller.poll(50)
+        system.poll({channel.socket: channel.poll_mask for channel in waiting}, 0.05)
         for channel in waiting:
             channel.receive()
     for channel in channels:

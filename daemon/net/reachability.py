@@ -4,10 +4,10 @@ import contextlib
 import errno
 import select
 import socket
-import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 
+from ...ops import system
 from ...ops.background import in_background
 from ...storage.run.record import Peer
 
@@ -48,7 +48,7 @@ class Reachability:
         failed = failures_to_connect(peers, self._timeout_s)
         # A node that has just died refuses too, and the coordinator should hear of that first.
         if quick := [peer for peer, code in failed.items() if code != errno.ETIMEDOUT]:
-            time.sleep(_SECOND_TRY_AFTER_S)
+            system.sleep(_SECOND_TRY_AFTER_S)
             slow = failed.keys() - quick
             return frozenset(peer.id for peer in (*slow, *failures_to_connect(quick, self._timeout_s)))
         return frozenset(peer.id for peer in failed)
@@ -58,7 +58,7 @@ def failures_to_connect(peers: Iterable[Peer], timeout_s: float) -> dict[Peer, i
     """Tries all at once, and returns the error number of each that failed."""
     failed: dict[Peer, int] = {}
     pending: dict[int, tuple[Peer, socket.socket]] = {}
-    poller, deadline = select.poll(), time.monotonic() + timeout_s
+    poller, deadline = select.poll(), system.now() + timeout_s
     with contextlib.ExitStack() as sockets:
         for peer in peers:
             try:
@@ -75,7 +75,7 @@ def failures_to_connect(peers: Iterable[Peer], timeout_s: float) -> dict[Peer, i
                 poller.register(trial, select.POLLOUT)
             elif code:
                 failed[peer] = code
-        while pending and (ready := poller.poll(max(0, deadline - time.monotonic()) * 1000)):
+        while pending and (ready := poller.poll(max(0, deadline - system.now()) * 1000)):
             for fd, _ in ready:
                 poller.unregister(fd)
                 peer, trial = pending.pop(fd)

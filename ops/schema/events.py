@@ -1,8 +1,8 @@
 """An event is one thing that happened to a run: a flat JSON object with `time`, `kind` and `step`."""
 
-import time
 from typing import Any, Literal, Protocol, get_args
 
+from .. import system
 from ..redaction import redact
 
 Cause = Literal["crash", "oom", "nan", "spike", "hang", "node_lost", "preempted"]
@@ -20,7 +20,7 @@ class Emit(Protocol):
 
 
 def new_event(kind: str, step: int, **details: Any) -> Event:
-    event: Event = {"time": round(time.time(), 3), "kind": kind, "step": step}
+    event: Event = {"time": round(system.wall_time(), 3), "kind": kind, "step": step}
     for name, value in details.items():
         if value is not None and value != "":
             event[name] = clean_text(value) if isinstance(value, str) and name not in _LOCATIONS else value

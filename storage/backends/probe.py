@@ -1,7 +1,6 @@
 """Tries, before any training, each thing that a run will need of its store."""
 
-import uuid
-
+from ...ops import system
 from ...ops.errors import UsageError
 from .store import Store
 
@@ -9,7 +8,7 @@ IGNORED_CONDITION_ADVICE = "Use a store that has conditional writes, such as Ama
 
 
 def probe(store: Store, folder: str = "nodes") -> None:
-    key = f"{folder}/.probe-{uuid.uuid4().hex}"
+    key = f"{folder}/.probe-{system.unique_id()}"
     store.create(key, b"first")
     overwritten = store.create(key, b"second")
     body = store.read(key)

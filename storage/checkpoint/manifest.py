@@ -1,7 +1,6 @@
 """A checkpoint's folder: safetensors files, and a manifest that says what is where."""
 
 import re
-import time
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ import msgspec
 import xxhash
 from msgspec.structs import replace
 
+from ...ops import system
 from ...ops.background import for_each
 from ...ops.errors import OutlastError
 from ...ops.ipc.messages import Contents, Position
@@ -105,7 +105,7 @@ def write_manifest(
         folder=folder,
         step=position.step,
         cursor=position.cursor,
-        time=round(time.time(), 3),
+        time=round(system.wall_time(), 3),
         size=len(data) + sum(entry.size for entry in files.values()),
         manifest_hash=describe(data).hash,
         validated=position.validated,

@@ -1,8 +1,8 @@
-"""What a coordinator last said of itself. It shows a run between checkpoints, and that it is alive."""
+"""The heartbeat shows that the coordinator is alive, and how far the run is beyond its checkpoint."""
 
 import os
 import socket
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,7 @@ import msgspec
 import psutil
 import xxhash
 
+from ...ops import system
 from ...ops.schema.bounds import Count, Seconds
 from ...ops.schema.tally import Tally
 from ..backends.store import Store
@@ -27,7 +28,7 @@ class Progress(msgspec.Struct, frozen=True):
     world_size: int | None = None
     nodes: int = 1
     spare_nodes: int = 0
-    # For more nodes.
+    # The job is waiting for more nodes.
     is_waiting: bool = False
     tally: Tally = Tally()
     timeline: int = 0
@@ -40,12 +41,14 @@ class Heartbeat(msgspec.Struct, frozen=True):
     pid_space: str
     time: Seconds
     progress: Progress
-    # By the time that it has been silent for this long, any other node has noticed.
+    # After this much silence, every other node has noticed that the coordinator is gone.
     timeout_s: Seconds
 
 
 def write_heartbeat(store: Store, term: int, progress: Progress, timeout_s: float = EXPIRY_S) -> None:
-    heartbeat = Heartbeat(socket.gethostname(), os.getpid(), _pid_space(), time.time(), progress, timeout_s)
+    heartbeat = Heartbeat(
+        socket.gethostname(), os.getpid(), _pid_space(), system.wall_time(), progress, timeout_s
+    )
     store.write(_key(term), msgspec.json.encode(heartbeat))
 
 
@@ -60,21 +63,50 @@ def progress_of(record: RunRecord, heartbeat: Heartbeat | None) -> Progress:
     return heartbeat.progress if heartbeat else Progress(tally=record.tally)
 
 
-def is_alive(store: Store, term: int, heartbeat: Heartbeat) -> bool:
-    """Watches for a change, because another machine's clock cannot be trusted."""
-    if has_exited(heartbeat):
-        return False
-    deadline = time.monotonic() + EXPIRY_S
-    while time.monotonic() < deadline:
-        time.sleep(0.25)
-        if read_heartbeat(store, term) not in (heartbeat, None):
-            return True
-    return False
+class HeartbeatMonitor:
+    """Judges whether a term's coordinator is alive. Each caller holds `silent_s` against its own limit.
 
+    Silence is timed by this process's clock, because another machine's cannot be trusted.
+    """
 
-def has_exited(heartbeat: Heartbeat) -> bool:
-    """Can be known only of a process that this one could see."""
-    return heartbeat.pid_space == _pid_space() != "" and not _is_another_process(heartbeat.pid)
+    def __init__(self, store: Store, max_gap_s: float = 1, clock: Callable[[], float] | None = None) -> None:
+        """A gap between reads counts for `max_gap_s` at most, since storage or this process has stalled."""
+        self.heartbeat: Heartbeat | None = None
+        self.silent_s = 0.0
+        # How often the heartbeat has changed since the term was first read.
+        self.beats = 0
+        self._store, self._max_gap_s, self._clock = store, max_gap_s, clock or system.now
+        self._term: int | None = None
+        self._read_at: float | None = None
+
+    def read(self, term: int) -> bool:
+        """True if the term or its heartbeat has changed since the last read."""
+        heartbeat, now = read_heartbeat(self._store, term), self._clock()
+        has_changed = (term, heartbeat) != (self._term, self.heartbeat)
+        if has_changed:
+            self.silent_s, self.beats = 0, self.beats + 1 if heartbeat and term == self._term else 0
+        elif self._read_at is not None:
+            self.silent_s += min(now - self._read_at, self._max_gap_s)
+        self.heartbeat, self._term, self._read_at = heartbeat, term, now
+        return has_changed
+
+    def skip_gap(self) -> None:
+        """Call it after a storage error. An outage stops the heartbeat too, so it is not silence."""
+        self._read_at = None
+
+    def reset(self) -> None:
+        self._term = None
+
+    @property
+    def has_exited(self) -> bool:
+        """Can be known only of a process that this one can see."""
+        last = self.heartbeat
+        return last is not None and last.pid_space == _pid_space() != "" and not _is_another_process(last.pid)
+
+    @property
+    def age_s(self) -> float:
+        """By the two machines' wall clocks, for a caller that reads only once. 0 without a heartbeat."""
+        return system.wall_time() - self.heartbeat.time if self.heartbeat else 0
 
 
 def delete_earlier_heartbeats(store: Store, term: int) -> None:

@@ -1,10 +1,10 @@
 """A run's figures, one row a step. A later row replaces those of its step and beyond."""
 
-import time
 from typing import Any
 
 import msgspec
 
+from ...ops import system
 from ...ops.schema.bounds import Count
 from ...ops.schema.stored import Row
 from ..backends.store import Store
@@ -18,7 +18,7 @@ _FLUSH_EVERY_ROWS = 200
 class HistoryLog:
     def __init__(self, store: Store, term: int) -> None:
         self._segments = Segments(store, "history", term, max_pending=100_000)
-        self._flushed_at = time.monotonic()
+        self._flushed_at = system.now()
 
     def add(self, rows: list[Row]) -> None:
         for row in rows:
@@ -26,12 +26,11 @@ class HistoryLog:
 
     def flush(self, now: bool) -> None:
         is_due = (
-            self._segments.pending >= _FLUSH_EVERY_ROWS
-            or time.monotonic() - self._flushed_at > _FLUSH_EVERY_S
+            self._segments.pending >= _FLUSH_EVERY_ROWS or system.now() - self._flushed_at > _FLUSH_EVERY_S
         )
         if now or is_due:
             self._segments.flush()
-            self._flushed_at = time.monotonic()
+            self._flushed_at = system.now()
 
 
 class _Numbered(msgspec.Struct):

@@ -1,12 +1,11 @@
 """The journal: numbered entries, each made by create-if-absent. The highest is the truth."""
 
 import re
-import time
-import uuid
 
 import msgspec
 import xxhash
 
+from ...ops import system
 from ...ops.errors import OutlastError, UsageError
 from ...ops.schema.stored import FORMAT_VERSION
 from ..backends.store import Store
@@ -35,7 +34,7 @@ class _Entry(_Version):
 class Journal:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._writer = uuid.uuid4().hex
+        self._writer = system.unique_id()
         self._number = 0
 
     def read(self) -> RunRecord | None:
@@ -62,7 +61,7 @@ class Journal:
     def append(self, record: RunRecord) -> None:
         """Safe to call again after a StorageError, with the same record or a newer one."""
         body = msgspec.json.encode(record)
-        entry = _Entry(FORMAT_VERSION, self._writer, time.time(), _hash(body), msgspec.Raw(body))
+        entry = _Entry(FORMAT_VERSION, self._writer, system.wall_time(), _hash(body), msgspec.Raw(body))
         while True:
             number = self._number + 1
             if self._store.create(_key(number), msgspec.json.encode(entry)):

@@ -1,9 +1,8 @@
 """Nodes that reach storage but not the coordinator say so here, in case they could train without it."""
 
-import time
-
 import msgspec
 
+from ...ops import system
 from ..backends.store import Store
 from .record import Peer
 
@@ -23,7 +22,7 @@ class Outsiders:
         self._seen: dict[str, Outsider] = {}
 
     def enter(self, peer: Peer, company: int) -> None:
-        self._store.write(_key(peer), msgspec.json.encode(Outsider(peer, company, time.time())))
+        self._store.write(_key(peer), msgspec.json.encode(Outsider(peer, company, system.wall_time())))
 
     def leave(self, peer: Peer) -> None:
         self._store.delete(_key(peer))

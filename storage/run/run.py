@@ -3,19 +3,19 @@
 import contextlib
 import os
 import socket
-import threading
-import time
-import uuid
 
 from msgspec.structs import replace
 
+from ...ops import system
 from ...ops.errors import RunInUse, UsageError
 from ..backends.probe import probe
 from ..backends.store import Store
 from ..checkpoint.manifest import frozen_twin
-from .heartbeat import Heartbeat, Progress, is_alive, progress_of, read_heartbeat
+from .heartbeat import EXPIRY_S, Heartbeat, HeartbeatMonitor, Progress, progress_of, read_heartbeat
 from .journal import Deposed, Journal
 from .record import SNAPSHOT_FOLDER, Peer, RunRecord, reopened
+
+_READ_EVERY_S = 0.25
 
 
 class Run:
@@ -41,8 +41,8 @@ class Run:
         self._confirmed = record
         self._retired: set[str] = set()
         self._swept = False
-        self._flushing = threading.Lock()
-        self._pruning = threading.Lock()
+        self._flushing = system.new_lock()
+        self._pruning = system.new_lock()
 
     @classmethod
     def open(cls, store: Store, script: str, accept_changes: bool = False, me: Peer | None = None) -> "Run":
@@ -52,9 +52,8 @@ class Run:
             journal = Journal(store)
             record = journal.read() or new_record(script)
             check_script(store, record, script, accept_changes)
-            last = read_heartbeat(store, record.term)
-            if last and record.status == "running" and is_alive(store, record.term, last):
-                raise run_in_use_error(store, last)
+            if record.status == "running" and (heartbeat := _live_heartbeat(store, record.term)):
+                raise run_in_use_error(store, heartbeat)
             with contextlib.suppress(Deposed):
                 return cls.succeed(store, journal, record, me or new_peer())
 
@@ -65,7 +64,8 @@ class Run:
         if not (record.term and record.status in ("running", "preempted")):
             # Nobody has meant it to train since, so that time is not lost.
             progress = replace(
-                progress, tally=replace(progress.tally, time=time.time(), stepped_at=time.time())
+                progress,
+                tally=replace(progress.tally, time=system.wall_time(), stepped_at=system.wall_time()),
             )
         journal.append(current := reopened(record, me, job, progress.tally))
         return cls(store, journal, current, record, progress)
@@ -76,7 +76,7 @@ class Run:
 
     def new_folder(self, step: int, incident: bool) -> str:
         parent = "incidents" if incident else "checkpoints"
-        return f"{parent}/{step:010}-{self.record.term}t{uuid.uuid4().hex[:8]}"
+        return f"{parent}/{step:010}-{self.record.term}t{system.unique_id()[:8]}"
 
     def flush(self) -> None:
         with self._flushing:
@@ -119,12 +119,24 @@ class Run:
         return bool(match and int(match["term"]) < self._confirmed.term)
 
 
+def _live_heartbeat(store: Store, term: int) -> Heartbeat | None:
+    """Blocks until the heartbeat changes. None if its writer is dead."""
+    monitor = HeartbeatMonitor(store)
+    monitor.read(term)
+    if not monitor.heartbeat or monitor.has_exited:
+        return None
+    while not monitor.beats and monitor.silent_s < EXPIRY_S:
+        system.sleep(_READ_EVERY_S)
+        monitor.read(term)
+    return monitor.heartbeat if monitor.beats else None
+
+
 def new_record(script: str) -> RunRecord:
-    return RunRecord(run_id=uuid.uuid4().hex[:12], script=script)
+    return RunRecord(run_id=system.unique_id()[:12], script=script)
 
 
 def new_peer(host: str = "", port: int = 0) -> Peer:
-    return Peer(uuid.uuid4().hex[:12], f"{socket.gethostname()}-{os.getpid()}", host, port)
+    return Peer(system.unique_id()[:12], f"{socket.gethostname()}-{os.getpid()}", host, port)
 
 
 def check_script(store: Store, record: RunRecord, script: str, accept_changes: bool) -> None:

@@ -3,12 +3,12 @@
 import collections
 import functools
 import re
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from ...ops import system
 from ...ops.background import in_background
 from ..backends.store import Store
 
@@ -24,7 +24,7 @@ class Segments:
         self._segment = b""
         self._number = 0
         self._unwritten = False
-        self._flushing = threading.Lock()
+        self._flushing = system.new_lock()
 
     @property
     def pending(self) -> int:

@@ -1,19 +1,19 @@
 """Where a run stands, as far as its storage shows."""
 
-import time
 from typing import Any
 
 from ..backends.store import Store
-from .heartbeat import Heartbeat, has_exited, progress_of, read_heartbeat
+from .heartbeat import HeartbeatMonitor, progress_of
 from .journal import Journal
-from .record import RunRecord
 
 _SILENT_AFTER_S = 15
 
 
 def status_of(store: Store) -> dict[str, Any]:
     record = Journal(store).read_existing()
-    heartbeat = read_heartbeat(store, record.term)
+    monitor = HeartbeatMonitor(store)
+    monitor.read(record.term)
+    heartbeat = monitor.heartbeat
     newest = record.checkpoints[-1] if record.checkpoints else None
     progress = progress_of(record, heartbeat)
     # Only a run that is going on, or has no checkpoints of ours, is further than its newest.
@@ -25,7 +25,8 @@ def status_of(store: Store) -> dict[str, Any]:
         "run_id": record.run_id,
         "script": record.script,
         "status": record.status,
-        "silent": is_running and _is_silent(record, heartbeat),
+        "silent": is_running
+        and (monitor.age_s > _SILENT_AFTER_S or (record.is_alone and monitor.has_exited)),
         "reason": record.reason,
         "step": step,
         "total_steps": progress.total_steps,
@@ -49,9 +50,3 @@ def status_of(store: Store) -> dict[str, Any]:
         "term": record.term,
         "timeline": record.timeline,
     }
-
-
-def _is_silent(record: RunRecord, heartbeat: Heartbeat | None) -> bool:
-    if not heartbeat:
-        return False
-    return time.time() - heartbeat.time > _SILENT_AFTER_S or (record.is_alone and has_exited(heartbeat))

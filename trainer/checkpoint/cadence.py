@@ -1,9 +1,9 @@
 """When to take a snapshot. All ranks decide alike, from the plan and from flags that ride on the exchange."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
+from ...ops import system
 from ...ops.ipc.messages import Plan, SaveDelayed
 from ...ops.ipc.rank_progress import Phase
 from ..runtime.link import Link
@@ -22,9 +22,9 @@ class Cadence:
 
     @contextlib.contextmanager
     def stalling(self) -> Iterator[None]:
-        started = time.monotonic()
+        started = system.now()
         yield
-        self._stall_s += time.monotonic() - started
+        self._stall_s += system.now() - started
 
     def take_stall_s(self) -> float:
         stall_s, self._stall_s = self._stall_s, 0.0
@@ -39,7 +39,7 @@ class Cadence:
         if self.is_due(step) and not link.slot_is_free.is_set():
             link.progress.show(Phase.SAVING)
             with self.stalling():
-                link.slot_is_free.wait(link.snapshot_time + _PATIENCE_S - time.monotonic())
+                link.slot_is_free.wait(link.snapshot_time + _PATIENCE_S - system.now())
         return not link.slot_is_free.is_set()
 
     def admits(self, step: int, busy: bool, requested: bool) -> bool:

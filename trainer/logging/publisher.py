@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
+from ...ops.backoff import Backoff
 from ...ops.ipc.messages import RankEvent
 from ...ops.schema.stored import Row
 from ...storage.backends.store import StorageError
@@ -13,7 +14,7 @@ from ...storage.backends.urls import open_store
 from ...storage.run.history import extend, read_history, step_of
 from ..runtime.link import Link
 
-_RETRY_S = 2
+_BACKOFF = Backoff(2, 2)
 _MAX_WAITING_ROWS = 100_000
 # A logger is opened by one publisher at a time, and the last may still be closing it.
 _turn = threading.Lock()
@@ -69,6 +70,7 @@ class Publisher:
             self._each(lambda logger: logger.close())
 
     def _history(self, recent: list[Row]) -> list[Row] | None:
+        delays = _BACKOFF.delays()
         while True:
             with contextlib.suppress(StorageError):
                 history = (
@@ -76,7 +78,7 @@ class Publisher:
                 )
                 extend(history, recent)
                 return history
-            if self._is_closing.wait(_RETRY_S):
+            if self._is_closing.wait(next(delays)):
                 return None
 
     def _each(self, call: Callable[[Logger], None]) -> None:

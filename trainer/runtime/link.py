@@ -6,10 +6,10 @@ import os
 import queue
 import signal
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from ...ops import system
 from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE, AgentChannel
 from ...ops.ipc.framing import Unframer
 from ...ops.ipc.messages import FromRank, Plan, Ready, Regroup, RegroupSoon, SaveNow, Share, ToRank, Uploaded
@@ -26,7 +26,7 @@ class Link(ABC):
     def __init__(self, progress: RankProgress, slot_fd: int, url: str, run_id: str) -> None:
         self.progress, self.slot_fd = progress, slot_fd
         self.url, self.run_id = url, run_id
-        self.slot_is_free = threading.Event()
+        self.slot_is_free = system.new_event()
         self.snapshot_time = -math.inf
         # Not 0 once the run is stopping.
         self.exit_code = 0
@@ -73,7 +73,7 @@ class Link(ABC):
     def claim_slot(self, step: int) -> None:
         """Until the snapshot of this step has been uploaded, or there is a new plan."""
         self.slot_is_free.clear()
-        self.snapshot_time, self._snapshot_step = time.monotonic(), step
+        self.snapshot_time, self._snapshot_step = system.now(), step
 
     def hand_over(self, share: Share) -> None:
         self.claim_slot(share.position.step)

@@ -50,7 +50,7 @@ def stamp(kind: str, step: int = 0, world_size: int = 0) -> None:
 
 def be_rank(channel: socket.socket, progress: RankProgress) -> None:
     """It does one step in each generation, which takes no time."""
-    hello = m.Hello(identity={"": ""}, target="", total_steps=1, micro_size=1, save_every=1, lockstep=False)
+    hello = m.Hello(identity={"": ""}, target="", total_steps=1, micro_size=1, save_every=1)
     channel.sendall(frame(hello) + frame(m.Ready(position=None, served_step=-1)))
     unframer, training_at = Unframer(m.ToRank), None
     progress.show(Phase.PAUSED)

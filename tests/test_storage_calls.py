@@ -27,7 +27,7 @@ from outlast.storage.run.eventlog import EventLog, read_events
 from outlast.storage.run.record import Retention
 from outlast.storage.run.status import status_of
 
-HELLO = Hello(identity={}, target="", total_steps=9, micro_size=1, save_every=1, lockstep=False)
+HELLO = Hello(identity={}, target="", total_steps=9, micro_size=1, save_every=1)
 
 
 class Struck(LocalStore):

@@ -93,7 +93,7 @@ class Drill:
                 "If it found a finished checkpoint of its own, move that away."
             )
         self._has_trainer = history.last.step is not None
-        self._can_resize = self._has_trainer and not history.last.is_bound
+        self._can_resize = self._has_trainer and history.last.can_resize
         return history
 
     def _run_faulted(self, calm: History, scratch: Path) -> tuple[History, Job]:

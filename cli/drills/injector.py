@@ -78,7 +78,7 @@ class FaultInjector:
     def is_holding(self, stepped: Stepped, now: float) -> bool:
         """A real job trains on while a node starts up. A drill's would be over by then, so it waits."""
         if newcomer := self._newcomer:
-            starts_alone = stepped.step is not None and not stepped.lockstep
+            starts_alone = stepped.step is not None and not stepped.restart_together
             is_ready = len(self._job.arrived.intersection(newcomer.rank_pids)) >= self._ranks
             if not (is_ready if starts_alone else newcomer.has_logged("node_joined")):
                 return True

@@ -24,7 +24,9 @@ class JoinReport:
     def messages(self) -> Iterator[FromNode]:
         ranks = [] if self._launches.is_halting else list(self._node.ranks.values())
         has_trained = any(rank.has_trained for rank in ranks)
-        is_lockstep = any(rank.has_left_loop or (rank.hello and rank.hello.lockstep) for rank in ranks)
+        restart_together = any(
+            rank.has_left_loop or (rank.hello and rank.hello.restart_together) for rank in ranks
+        )
         yield Join(
             peer=self._me,
             ranks=self._settings.ranks,
@@ -37,7 +39,7 @@ class JoinReport:
             has_ranks=bool(ranks),
             has_left_loop=any(rank.has_left_loop for rank in ranks),
             can_go_on=bool(ranks)
-            and not is_lockstep
+            and not restart_together
             and (has_trained or all(rank.is_late for rank in ranks)),
         )
         if self.is_idle:

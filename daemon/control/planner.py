@@ -1,6 +1,7 @@
 """Once every rank is Ready, works out whose state counts and what comes next."""
 
 import collections
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -16,7 +17,9 @@ from ...ops.ipc.messages import (
     Report,
     Restored,
     SaveDelayed,
+    Shard,
     StepDone,
+    Transfer,
 )
 from ...ops.schema.stored import CheckpointRef, Row, Span, Split
 from ...storage.run.heartbeat import Progress
@@ -117,7 +120,8 @@ class Planner:
         action = self._action(position, in_step=len(holders) == len(readies))
         if exit_code is not None:
             action = "save" if holders and not self._run_state.has_saved(position) else "exit"
-        marks, holders = {ready.group_mark for ready in readies}, holders or [0]
+        marks, hello = {ready.group_mark for ready in readies}, self._run_state.hello
+        assert hello
         return Plan(
             run_id=record.run_id,
             term=record.term,
@@ -125,8 +129,7 @@ class Planner:
             world_size=len(readies),
             keep_group=len(marks) == 1 and None not in marks,
             position=position,
-            source=holders[0],
-            receivers=tuple(sorted(set(range(len(readies))) - set(holders))),
+            transfers=tuple(_transfers(len(readies), hello.shards, set(holders))),
             checkpoint=checkpoint,
             action=action,  # type: ignore[arg-type]
             exit_code=exit_code or 0,
@@ -236,12 +239,12 @@ class Planner:
         )
 
     def _furthest_intact(self, readies: list[Ready]) -> Position | None:
-        holders = collections.Counter(ready.position for ready in readies if self._counts(ready))
-        intact = [
-            ready.position
-            for ready in readies
-            if ready.position and holders[ready.position] >= ready.needs_ranks
-        ]
+        """The furthest position of which every shard has a holder."""
+        held: dict[tuple[Position, int], set[int]] = collections.defaultdict(set)
+        for ready in readies:
+            if ready.position and self._counts(ready):
+                held[ready.position, ready.shard.count].add(ready.shard.index)
+        intact = [position for (position, count), indices in held.items() if len(indices) == count]
         return max(
             intact, key=lambda position: (position.made_in, position.step, position.validated), default=None
         )
@@ -289,6 +292,17 @@ class Planner:
         if (running_low or budget.rollbacks > 1) and budget.step >= last:
             return (regular, budget.step + 1)
         return (regular,)
+
+
+def _transfers(world_size: int, shards: int | None, holders: set[int]) -> Iterator[Transfer]:
+    """If no rank holds a shard, the first that needs it loads it and sends it on."""
+    ranks_of: dict[Shard, list[int]] = collections.defaultdict(list)
+    for rank in range(world_size):
+        ranks_of[Shard.of(rank, world_size, shards)].append(rank)
+    for shard, ranks in ranks_of.items():
+        source = next((rank for rank in ranks if rank in holders), ranks[0])
+        if receivers := tuple(rank for rank in ranks if rank != source and rank not in holders):
+            yield Transfer(shard, source, receivers)
 
 
 def _decisions_behind(position: Position, known: Ready | RunRecord) -> set[Span | Split]:

@@ -86,7 +86,7 @@ class Generations:
 
     @property
     def ranks_can_start_alone(self) -> bool:
-        return self.loop.has_met and not self.loop.is_lockstep
+        return self.loop.has_met and not self.loop.restart_together
 
     def receive(self, rank: RemoteRank, message: FromRank, now: float) -> None:
         match message:
@@ -137,11 +137,11 @@ class Generations:
     def _warn_of_lockstep(self, hello: Hello) -> None:
         has_peers = self._settings.ranks > 1 or self._settings.pool.max_nodes > 1
         if (
-            hello.lockstep
-            and not hello.is_bound
+            hello.restart_together
+            and hello.can_abandon_step
             and has_peers
             and not self.plan
-            and not self.loop.is_lockstep
+            and not self.loop.restart_together
         ):
             message = (
                 "the script used a collective before its loop, so a rank cannot be replaced alone: "

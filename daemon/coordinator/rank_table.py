@@ -18,7 +18,7 @@ class RankTable:
         # Those of the last plan, with their numbers in it, and with any that have gone since.
         self.planned: dict[RemoteRank, int] = {}
         self.mismatches: dict[Member, UsageError] = {}
-        self.has_met = self.is_lockstep = False
+        self.has_met = self.restart_together = False
         self.has_changed = self.a_rank_left = False
         self.first_ready: Ready | None = None
         self._run_state = run_state
@@ -39,7 +39,7 @@ class RankTable:
             return
         self._run_state.accept_hello(hello)
         self.hello, self.ranks[rank] = hello, None
-        self.is_lockstep |= hello.lockstep
+        self.restart_together |= hello.restart_together
 
     def hear(self, rank: RemoteRank, ready: Ready) -> None:
         if rank not in self.ranks:

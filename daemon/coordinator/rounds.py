@@ -113,7 +113,7 @@ class Rounds:
         if is_patient and self._expects_more(candidates, now):
             return
         if generations.loop.has_met:
-            generations.must_save_and_hold |= generations.loop.is_lockstep
+            generations.must_save_and_hold |= generations.loop.restart_together
             generations.loop.regroup_soon()
         elif not self.uses_trainer and all(
             rank.is_alive for each in membership.active for rank in each.ranks

@@ -55,7 +55,9 @@ class HangDetector:
             limit, flag = self._limit(phase, uses_trainer, all_present)
             if limit is not None and timers.without_ticks_s > limit:
                 what = f"made no progress for {format_duration(limit)} ({flag}) while {phase.activity}"
-                is_silent_while_waiting = phase in (Phase.STARTING, Phase.SCRIPT) or _is_bound(rank)
+                is_silent_while_waiting = phase in (Phase.STARTING, Phase.SCRIPT) or _uses_torch_collectives(
+                    rank
+                )
                 return self._blame_by_stack(what) if is_silent_while_waiting else blame(rank, what)
         return None
 
@@ -101,7 +103,7 @@ class HangDetector:
         ranks = [
             rank
             for rank in self._timers
-            if rank.progress.phase in (Phase.STARTING, Phase.SCRIPT) or _is_bound(rank)
+            if rank.progress.phase in (Phase.STARTING, Phase.SCRIPT) or _uses_torch_collectives(rank)
         ]
         running = {rank: not rank.is_stopped() for rank in ranks}
         stacks = {rank: rank.stack() for rank in ranks}
@@ -134,8 +136,8 @@ def blame(rank: Rank, what: str, stacks: dict[Rank, str] | None = None) -> tuple
     )
 
 
-def _is_bound(rank: Rank) -> bool:
-    return bool(rank.hello and rank.hello.is_bound)
+def _uses_torch_collectives(rank: Rank) -> bool:
+    return bool(rank.hello and not rank.hello.can_abandon_step)
 
 
 def _main_thread(dump: str) -> str:

@@ -27,8 +27,8 @@ class Stepped(Struct, frozen=True, tag=True, kw_only=True):
     step: int | None = None
     total_steps: int = 0
     loss: float | None = None
-    lockstep: bool = False
-    is_bound: bool = False
+    restart_together: bool = False
+    can_resize: bool = True
     # Where only closeness is promised: each tensor's norm, and its projections on fixed directions.
     sketches: dict[str, tuple[float, ...]] = {}
 

@@ -11,7 +11,7 @@ from ..schema.stored import CheckpointRef, Ranking, Row, Scores, Span, Split, Te
 
 
 class Position(Struct, frozen=True):
-    """The label on a rank's state."""
+    """Identifies a rank's state."""
 
     timeline: int
     step: int
@@ -21,6 +21,26 @@ class Position(Struct, frozen=True):
     # Validation changes the state too, through schedules and early stopping.
     validated: bool = False
     scores: Scores = (None, None)
+
+
+class Shard(Struct, frozen=True, array_like=True):
+    """The part of the state that a rank holds: number `index` of `count`."""
+
+    index: int = 0
+    count: int = 1
+
+    @classmethod
+    def of(cls, rank: int, world_size: int, shards: int | None) -> "Shard":
+        count = shards or world_size
+        return cls(rank % count, count)
+
+
+class Transfer(Struct, frozen=True):
+    """The rank `source` sends its shard to the ranks that lack it."""
+
+    shard: Shard
+    source: int
+    receivers: tuple[int, ...]
 
 
 class Fault(Struct, frozen=True, kw_only=True):
@@ -55,10 +75,11 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     micro_size: int | None
     save_every: int
     # The script's ranks cannot start one at a time, so a fault restarts them all.
-    lockstep: bool = False
-    # Its steps use torch's own collectives too, so no rank can leave one, and each may hold state of its own.
-    is_bound: bool = False
-    is_exact: bool = True
+    restart_together: bool = False
+    # False if its steps use torch's own collectives, which block until every rank has joined.
+    can_abandon_step: bool = True
+    # The number of different parts that the ranks' state has. None if each rank has its own.
+    shards: int | None = 1
     validates: bool = False
     ranking: Ranking | None = None
     # All that was set, for people to read. Unlike the identity, it may change when the run is resumed.
@@ -66,7 +87,7 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
 
 
 class Ready(Struct, frozen=True, tag=True, kw_only=True):
-    # None when the rank has no state yet, or is dirty.
+    # None if the rank has no state yet, or was interrupted while it changed its state.
     position: Position | None
     # The last step that peers can finish without this rank.
     served_step: int
@@ -77,8 +98,8 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     # The decisions that the state was made under. A node that was away may have missed some.
     skips: tuple[Span, ...] = ()
     splits: tuple[Split, ...] = ()
-    # For a bound loop: the state is whole only if this many ranks hold it.
-    needs_ranks: int = 1
+    # A position can be trained from only if each of its shards has a holder.
+    shard: Shard = Shard()
 
 
 class ComputeTime(Struct, frozen=True, array_like=True):
@@ -174,9 +195,8 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     world_size: int
     keep_group: bool = False
     position: Position
-    # `source` reads `checkpoint`, if there is one, and sends its state to `receivers`.
-    source: int = 0
-    receivers: tuple[int, ...] = ()
+    # A rank that lacks the position and is no receiver reads `checkpoint`, or makes the state of step 0.
+    transfers: tuple[Transfer, ...] = ()
     checkpoint: CheckpointRef | None = None
     # Files of that checkpoint that are still in this node's memory, by path.
     in_memory: dict[str, tuple[str, Extent]] = {}

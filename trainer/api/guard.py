@@ -12,10 +12,11 @@ from ...ops.ipc.messages import Hello
 from ...storage.checkpoint.shards import local_of
 from ...storage.run.weights import ABOUT
 from ..common.results import require_count
-from ..core.loop import Loop, link_to
+from ..core.loop import Loop
 from ..data.batches import Batches, identity_of
 from ..data.target import Target
 from ..logging.publisher import Logger
+from ..runtime.connect import link_to
 from ..runtime.solo import explain_errors
 from ..runtime.startup import run_seed
 from .checks import check_loggers
@@ -58,7 +59,8 @@ class Guard(Loop[int]):
         self._names, self._data = sorted(state), data
         with link.closing_on_error():
             self._workload = GuardWorkload(state, data, loggers, link)
-        super().__init__(self._workload, save_every, link)
+        self._save_every = save_every
+        super().__init__(self._workload, link)
 
     @property
     def batch(self) -> Any:
@@ -101,6 +103,16 @@ class Guard(Loop[int]):
             self._workload.checked.append(
                 (name, local_of(value) if isinstance(value, torch.Tensor) else value)
             )
+
+    def _run_steps(self) -> Iterator[int]:
+        session = self._session
+        while context := session.begin_step():
+            with self._workload.running(context):
+                yield context.step
+            try:
+                session.end_step(*self._workload.agree(context, session.votes()))
+            except Exception as error:
+                session.fail(error)
 
     def _body_is_missing(self) -> None:
         raise OutlastError(

@@ -1,24 +1,27 @@
 """A Guard's steps: seed each, let the user's code do it, and then have all ranks agree on how it went."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ...ops.errors import UsageError
 from ...ops.ipc.messages import Plan
 from ...ops.ipc.rank_progress import Phase
-from ...ops.schema.stored import Span
+from ...ops.schema.stored import Row, Span
 from ...storage.run.weights import ABOUT
 from ..common.seeding import Purpose, derive, keeping_generators, seed_all
-from ..core.session import Session, Workload
+from ..core.session import StepContext
+from ..core.workload import Workload
 from ..data.batches import Batches
 from ..data.feed import Assignment, Feed, assignments
 from ..data.streams import Mark
 from ..data.target import Target
 from ..distributed.gradients import is_finite
+from ..distributed.strategy import Strategy
 from ..distributed.votes import StepVotes, combined
 from ..logging.history import History
 from ..logging.publisher import Logger
@@ -29,11 +32,19 @@ from ..state.optimizers import is_optimizer, parameters_of
 from ..state.state import State
 from ..step.stepper import NotFinite
 
-_Report = tuple[StepVotes, list[tuple[str, float]], list[str], list[Mark]]
+
+class _Report(NamedTuple):
+    """What a rank tells the others after a step."""
+
+    votes: StepVotes
+    # The checked values that are one number, and the names of those that are not finite.
+    numbers: list[tuple[str, float]]
+    flawed: list[str]
+    marks: list[Mark]
 
 
 class GuardWorkload(Workload):
-    is_bound = buffers_differ = True
+    strategy = Strategy()
 
     def __init__(
         self, parts: Mapping[str, Any], data: Batches | None, loggers: Sequence[Logger], link: Link
@@ -87,35 +98,48 @@ class GuardWorkload(Workload):
                 self._fetched = (number + 1, self._feed.get(span, is_expected=leaf is not None))
         return self._fetched[1]
 
-    def steps(self, session: Session, plan: Plan, target: Target) -> Generator[int, None, bool]:
-        session.saver.save_if_owed(plan.position)
-        done, votes, self._world_size = plan.position.step, StepVotes(), plan.world_size
-        for work in self._assignments(plan, target.end_cursor):
-            if votes.stop or done == plan.end_step or target.excludes(work):
-                break
-            if votes.regroup:
-                return False
-            session.attempt(work)
-            self._link.progress.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
-            seed_all(
-                derive(derive(self._seed, Purpose.MICRO_BATCH, work.batch.start), Purpose.RANK, plan.rank),
-                self.device,
-            )
-            with session.changing_to(work):
-                self._work, self._fetched = work, (0, None)
-                try:
-                    yield work.step
-                finally:
-                    self._work, self._fetched = None, (0, None)
-                self._has_warmed_up = True
-                votes, figures = self._agree(session, work)
-            self._link.progress.show_warm()
-            loss, done = figures.pop("loss", None), work.step
-            row = {"step": done, "loss": loss, **{f"train/{name}": value for name, value in figures.items()}}
-            samples = work.batch.end - work.batch.start if self._data else None
-            session.step_done((), row | self._rates() | {"samples": samples, "world_size": plan.world_size})
-            session.pass_boundary(loss, votes)
-        return True
+    def assignments(self, plan: Plan, target: Target) -> Iterator[Assignment]:
+        if self._data and self._feed:
+            evenly = not self._data.has_micro_size
+            self._feed.follow(plan, target.end_cursor, evenly)
+            yield from assignments(self._data, self._seed, plan, target.end_cursor, evenly)
+            return
+        # Without data, the cursor counts attempts. Skipping one gives the step other random numbers.
+        cursors = itertools.count(plan.position.cursor)
+        kept = (
+            cursor for cursor in cursors if not any(skip.start <= cursor < skip.end for skip in plan.skips)
+        )
+        for step, cursor in enumerate(kept, plan.position.step + 1):
+            yield Assignment(step, Span(cursor, cursor + 1), [], range(0))
+
+    @contextlib.contextmanager
+    def running(self, context: StepContext) -> Iterator[None]:
+        """Around the loop's body: seeds the step, and makes its data available."""
+        self._link.progress.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
+        step_seed = derive(self._seed, Purpose.MICRO_BATCH, context.work.batch.start)
+        seed_all(derive(step_seed, Purpose.RANK, context.plan.rank), self.device)
+        self._work, self._world_size = context.work, context.plan.world_size
+        try:
+            yield
+        finally:
+            self._work, self._fetched = None, (0, None)
+        self._has_warmed_up = True
+
+    def agree(self, context: StepContext, own: StepVotes) -> tuple[Row, StepVotes]:
+        """The step's row and the votes of all ranks. Raises NotFinite on all if a check failed on any."""
+        checked, self.checked = self.checked, []
+        numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
+        flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
+        marks = self._feed.take_marks() if self._feed else []
+        self._link.progress.show(Phase.EXCHANGING)
+        reports = context.group.gather(_Report(own, numbers, flawed, marks), _Report)
+        for rank, report in enumerate(reports):
+            if report.flawed:
+                raise NotFinite(f"{report.flawed[0]} is not finite on rank {rank}", ())
+        if self._feed:
+            self._feed.commit([mark for report in reports for mark in report.marks])
+        self._link.progress.show_warm()
+        return self._row(context, reports), combined(report.votes for report in reports)
 
     def inject_nan(self) -> None:
         self.checked.append(("the drill's value", math.nan))
@@ -130,38 +154,18 @@ class GuardWorkload(Workload):
             self._feed.close()
         self.history.close()
 
-    def _assignments(self, plan: Plan, end_cursor: int | None) -> Iterator[Assignment]:
-        if self._data and self._feed:
-            evenly = not self._data.has_micro_size
-            self._feed.follow(plan, end_cursor, evenly)
-            yield from assignments(self._data, self._seed, plan, end_cursor, evenly)
-            return
-        # Without data, the cursor counts attempts. Skipping one gives the step other random numbers.
-        cursors = itertools.count(plan.position.cursor)
-        kept = (
-            cursor for cursor in cursors if not any(skip.start <= cursor < skip.end for skip in plan.skips)
-        )
-        for step, cursor in enumerate(kept, plan.position.step + 1):
-            yield Assignment(step, Span(cursor, cursor + 1), [], range(0))
-
-    def _agree(self, session: Session, work: Assignment) -> tuple[StepVotes, dict[str, float]]:
-        checked, self.checked = self.checked, []
-        numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
-        flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
-        own = combined([session.votes(work.step), StepVotes(stop=session.stop_is_requested)])
-        marks = self._feed.take_marks() if self._feed else []
-        self._link.progress.show(Phase.EXCHANGING)
-        reports = session.group.gather((own, numbers, flawed, marks), _Report)
-        for rank, (_, _, names, _) in enumerate(reports):
-            if names:
-                raise NotFinite(f"{names[0]} is not finite on rank {rank}", ())
-        if self._feed:
-            self._feed.commit([mark for *_, marks in reports for mark in marks])
+    def _row(self, context: StepContext, reports: list[_Report]) -> Row:
         by_name: dict[str, list[float]] = {}
-        for name, value in itertools.chain.from_iterable(report[1] for report in reports):
+        for name, value in itertools.chain.from_iterable(report.numbers for report in reports):
             by_name.setdefault(name, []).append(value)
-        return combined(report[0] for report in reports), {
-            name: sum(of) / len(of) for name, of in by_name.items()
+        means, batch = {name: sum(of) / len(of) for name, of in by_name.items()}, context.work.batch
+        return {
+            "step": context.step,
+            "loss": means.pop("loss", None),
+            **{f"train/{name}": value for name, value in means.items()},
+            **self._rates(),
+            "samples": batch.end - batch.start if self._data else None,
+            "world_size": context.plan.world_size,
         }
 
     def _rates(self) -> dict[str, Any]:

@@ -10,15 +10,17 @@ from ...ops.ipc.agent_channel import REPLAY_VARIABLE, agent_channel
 from ...ops.ipc.messages import Hello
 from ..common.modes import Modes
 from ..common.results import Step, require_count, require_number
-from ..core.loop import Loop, link_to
+from ..core.loop import Loop
 from ..data.batches import Batches, identity_of
 from ..data.target import Target
+from ..distributed.strategy import strategy_of
 from ..features.ema import Ema
 from ..features.pretrained import Pretrained, Source
 from ..features.recovery import Recovery
 from ..features.schedule import schedule_of
 from ..features.validation import Validation, describe_validation
 from ..logging.publisher import Logger
+from ..runtime.connect import link_to
 from ..runtime.solo import explain_errors
 from ..runtime.startup import run_seed
 from ..state.optimizers import parameters_of
@@ -81,13 +83,15 @@ class Trainer(Loop[Step]):
             loss=loss,
             precision=Precision(precision, device),
             exact=bool(exact),
+            strategy=strategy_of(model, bool(exact)),
             seed=run_seed(),
             device=device,
         )
         link = ReplayLink() if REPLAY_VARIABLE in os.environ else link_to(run_url)
         with link.closing_on_error():
             self._workload = TrainerWorkload(self._computation, data, features, link)
-        super().__init__(self._workload, save_every, link)
+        self._save_every = save_every
+        super().__init__(self._workload, link)
 
     @property
     def last_validation(self) -> dict[str, float]:
@@ -128,9 +132,17 @@ class Trainer(Loop[Step]):
 
         return register
 
-    def _around_body(self) -> Callable[[], None]:
-        """An eval() in the loop's body, often on one rank only, must not reach the next step."""
-        return Modes(self.model).restore
+    def _run_steps(self) -> Iterator[Step]:
+        session, modes = self._session, Modes(self.model)
+        while context := session.begin_step():
+            try:
+                step = self._workload.run_step(session, context)
+            except Exception as error:
+                session.fail(error)
+                continue
+            yield step
+            # An eval() in the loop's body, often on one rank only, must not reach the next step.
+            modes.restore()
 
     def _hello(self, target: Target) -> Hello:
         computation, features, workload = self._computation, self._features, self._workload
@@ -164,7 +176,6 @@ class Trainer(Loop[Step]):
             total_steps=target.total_steps,
             micro_size=self._data.micro_size,
             save_every=self._save_every,
-            is_exact=computation.exact,
             validates=bool(workload.validator),
             ranking=workload.validator and workload.validator.ranking,
         )

@@ -1,26 +1,27 @@
 """A Trainer's steps: bring in the gradient, apply it, validate, and report."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ...ops.errors import UsageError
-from ...ops.ipc.messages import Plan, RankEvent
+from ...ops.ipc.messages import Plan, Position, RankEvent
 from ...ops.ipc.rank_progress import Phase
-from ...ops.schema.stored import Row
+from ...ops.schema.stored import Row, Scores, Span
 from ..common.containers import detached
 from ..common.results import Step
 from ..common.seeding import Purpose, derive, seed_all
-from ..core.session import Session, Workload
+from ..core.session import Session, StepContext
+from ..core.workload import Workload
 from ..data.batches import Batches, epoch_at
 from ..data.feed import Assignment, Feed, assignments
 from ..data.target import Target
 from ..debug.incident import describe_incident
 from ..distributed.gradients import clip
+from ..distributed.group import Group
 from ..distributed.votes import StepVotes, combined
-from ..distributed.wrappers import is_bound, reshard
 from ..features.ema import Averaging, Ema
 from ..features.pretrained import Pretrained, load_pretrained, problems_of
 from ..features.recovery import Recovery, SpikeDetector
@@ -50,10 +51,12 @@ class Features:
 
 
 class TrainerWorkload(Workload):
+    defers_update = True
+
     def __init__(self, computation: Computation, data: Batches, features: Features, link: Link) -> None:
         model, optimizer = computation.model, computation.optimizer
         self._computation, self._data, self._features, self._link = computation, data, features, link
-        self.device, self.is_bound = computation.device, is_bound(model)
+        self.device, self.strategy = computation.device, computation.strategy
         self.hooks = Hooks(model, optimizer)
         self.history = History(link, features.loggers, self.device)
         self.feed = Feed(data, computation.seed, self.device)
@@ -87,10 +90,10 @@ class TrainerWorkload(Workload):
         )
 
     @property
-    def changes_state_in_updates_only(self) -> bool:
-        return not (self.is_bound or self.hooks.before_step)
+    def can_overlap_snapshot(self) -> bool:
+        return self.strategy.can_overlap_snapshot and not self.hooks.before_step
 
-    def begin(self) -> None:
+    def initialize(self) -> None:
         if pretrained := self._features.pretrained:
             loaded = load_pretrained(pretrained, self._computation.model)
             if self._averaging:
@@ -99,47 +102,30 @@ class TrainerWorkload(Workload):
             if self._link.is_main:
                 self._link.send(RankEvent("pretrained", 0, {"left_out": problems_of(loaded)}))
 
-    def steps(self, session: Session, plan: Plan, target: Target) -> Generator[Step, None, bool]:
-        validator, done, votes = self.validator, plan.position.step, StepVotes()
-        if validator and validator.is_due(plan.position, plan.skips):
-            self.validate(session)
-            return False
-        session.saver.save_if_owed(plan.position)
+    def assignments(self, plan: Plan, target: Target) -> Iterator[Assignment]:
         self.feed.follow(plan, target.end_cursor)
-        for work in assignments(self._data, self._computation.seed, plan, target.end_cursor):
-            stop = session.stop_is_requested
-            if self.is_bound:  # No rank may start a step that another will not.
-                own = StepVotes(regroup=self._link.regroup_is_requested, stop=stop)
-                votes = combined(session.group.gather(own, StepVotes))
-                stop = votes.stop
-            if (
-                stop
-                or done == plan.end_step
-                or target.excludes(work)
-                or (validator and validator.has_lost_patience)
-            ):
-                break
-            if votes.regroup:
-                return False
-            step, votes = self._step(session, plan, work)
-            done = work.step
-            yield step
-            if step.validation is not None and not self.is_bound and not session.stop_is_requested:
-                return False  # The coordinator decides whether these weights are among the best.
-            if step.validation is not None and self.is_bound:
-                return any(session.group.gather(session.stop_is_requested, bool))
-        return True
+        return assignments(self._data, self._computation.seed, plan, target.end_cursor)
 
-    def validate(self, session: Session) -> dict[str, float]:
-        assert self.validator and session.position and session.plan
-        # One that only ends the loop steps no scheduler, or a later, larger target would notice.
-        is_judged = self.validator.is_due(session.position, session.plan.skips)
-        figures = self.validator.validate(session, self.is_bound, is_judged)
-        assert session.position
-        self.history.amend(
-            session.position.step, {f"validation/{name}": value for name, value in figures.items()}
+    def votes_before_step(self, last: StepVotes, stop: bool, group: Group) -> StepVotes:
+        """The loop's body runs after the step's exchange, so its request to stop is in no vote yet."""
+        stop |= bool(self.validator and self.validator.has_lost_patience)
+        if self.strategy.can_abandon_step:
+            return StepVotes(regroup=last.regroup, stop=stop)
+        # No rank may start a step that another will not.
+        return combined(
+            group.gather(StepVotes(regroup=self._link.regroup_is_requested, stop=stop), StepVotes)
         )
-        return figures
+
+    def is_validation_due(self, position: Position, skips: tuple[Span, ...]) -> bool:
+        return bool(self.validator and self.validator.is_due(position, skips))
+
+    def validate(
+        self, position: Position, plan: Plan, group: Group, begin_update: Callable[[], None]
+    ) -> tuple[dict[str, float], Scores]:
+        assert self.validator
+        figures, scores = self.validator.validate(position, plan, group, begin_update)
+        self.history.amend(position.step, {f"validation/{name}": value for name, value in figures.items()})
+        return figures, scores
 
     def describe_incident(self, plan: Plan) -> Any:
         return describe_incident(self._data, self.feed, self._computation.seed, plan)
@@ -158,35 +144,28 @@ class TrainerWorkload(Workload):
             self.validator.close()
         self.history.close()
 
-    def _step(self, session: Session, plan: Plan, work: Assignment) -> tuple[Step, StepVotes]:
-        computation, stepper, epoch = self._computation, self._stepper, epoch_at(self._data, work.batch.start)
-        session.attempt(work)
-        if self.is_bound:
-            reshard(computation.model)  # The loop's body may have run a forward pass.
+    def run_step(self, session: Session, context: StepContext) -> Step:
+        computation, stepper, plan, work = self._computation, self._stepper, context.plan, context.work
+        epoch = epoch_at(self._data, work.batch.start)
+        computation.strategy.before_step()
         viewers = self.hooks.wanting_batch(work.step) if plan.rank == 0 else []
         stepper.keeps_sample, versions = bool(viewers), stepper.versions()
         if self.hooks.before_step:
             seed_all(derive(computation.seed, Purpose.BEFORE_STEP, work.step), computation.device)
         with self.hooks.attempting(work.step):
-            update = stepper.prepare(
-                work, session.group, plan.careful, lambda: session.votes(work.step), versions
-            )
+            update = stepper.prepare(work, context.group, plan.careful, session.votes, versions)
             self._spikes.check(update.loss)
-        with session.changing_to(work), self._stopwatch.timing("update"):
+        session.begin_update()
+        with self._stopwatch.timing("update"):
             grad_norm, rates = self._apply(update, work.step, epoch)
-        session.step_done(update.compute_times, self._row(work, plan, update, grad_norm, rates))
+        row = self._row(work, plan, update, grad_norm, rates)
+        figures = session.end_step(row, update.votes, update.compute_times)
 
-        assert session.position
-        is_due = self.validator and self.validator.is_due(session.position, plan.skips)
-        figures = self.validate(session) if is_due else None
-        session.pass_boundary(update.loss, update.votes)
         sample, stepper.sample = stepper.sample, None
         for viewer in viewers if sample else ():
             viewer(work.step, *detached(sample))
         replayed = work.step <= plan.furthest_step
-        return Step(
-            work.step, epoch, update.loss, update.metrics, replayed, grad_norm, rates, figures
-        ), update.votes
+        return Step(work.step, epoch, update.loss, update.metrics, replayed, grad_norm, rates, figures)
 
     def _apply(self, update: Update, step: int, epoch: int) -> tuple[float, tuple[float, ...]]:
         computation, features = self._computation, self._features

@@ -1,14 +1,15 @@
 """Validation as a part of training: when it is due, and what its scores do to the state."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ...ops.errors import UsageError
-from ...ops.ipc.messages import Position, RankEvent
+from ...ops.ipc.messages import Plan, Position, RankEvent
 from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Ranking, Scores, Span
-from ..core.session import Session
 from ..data.batches import Batches, epoch_at, next_batch, stride_of
+from ..distributed.group import Group
 from ..features.ema import Ema
 from ..features.schedule import Scheduling
 from ..features.scoring import Ranks, Scorer
@@ -54,13 +55,13 @@ class Validator:
         epoch_end = (epoch_at(self._data, position.cursor - 1) + 1) * stride_of(self._data)
         return next_batch(self._data, self._seed, position.cursor, skips, epoch_end) is None
 
-    def validate(self, session: Session, is_bound: bool, is_judged: bool) -> dict[str, float]:
-        """The figures, with those of the EMA under `ema/`. Nothing changes until all are in."""
-        before, group, validation = session.position, session.group, self._validation
-        assert before
-        ranks = Ranks(
-            group.rank, group.world_size, group.gather_messages, lambda: self._pace(session, is_bound)
-        )
+    def validate(
+        self, position: Position, plan: Plan, group: Group, begin_update: Callable[[], None]
+    ) -> tuple[dict[str, float], Scores]:
+        """The figures, with the EMA's under `ema/`, and the scores. Nothing changes until all are in."""
+        # One that only ends the loop steps no scheduler, or a later, larger target would notice.
+        validation, is_judged = self._validation, self.is_due(position, plan.skips)
+        ranks = Ranks(group.rank, group.world_size, group.gather_messages, lambda: self._pace(group))
         figures, ema_figures = self._scorer.score(ranks), {}
         if self._ema:
             with self._ema.applied():
@@ -72,7 +73,7 @@ class Validator:
                 f"the validation has no figure {name!r}, only {', '.join(figures)}.\nCheck its best=."
             )
 
-        session.position = None
+        begin_update()
         self.latest = figures | {f"ema/{name}": value for name, value in ema_figures.items()}
         if needs_score and is_judged:
             self._judge(figures[name])
@@ -80,14 +81,13 @@ class Validator:
             each.get(name, math.nan) if validation.best else math.nan for each in (figures, ema_figures)
         ]
         finite: Scores = tuple(score if math.isfinite(score) else None for score in scores)  # type: ignore
-        session.mark_validated(before, finite)
         if group.rank == 0:
             shown = {name: value if math.isfinite(value) else None for name, value in self.latest.items()}
-            self._link.send(RankEvent("validated", before.step, {"figures": shown}))
+            self._link.send(RankEvent("validated", position.step, {"figures": shown}))
             if self.has_lost_patience:
                 message = f"{name} has not improved in {self._without_gain} validations"
-                self._link.send(RankEvent("early_stop", before.step, {"message": message}))
-        return self.latest
+                self._link.send(RankEvent("early_stop", position.step, {"message": message}))
+        return self.latest, finite
 
     def close(self) -> None:
         self._scorer.close()
@@ -116,10 +116,10 @@ class Validator:
         self._best, self._without_gain = (cost, 0) if is_gain else (self._best, self._without_gain + 1)
         self._scheduling.after_validation(score)
 
-    def _pace(self, session: Session, is_bound: bool) -> None:
+    def _pace(self, group: Group) -> None:
         """A validation can be long, so it is dropped for a fault or a stop, and done again later."""
         link = self._link
         link.progress.show(Phase.VALIDATING)
         must_leave = link.is_called_off
-        if any(session.group.gather(must_leave, bool)) if is_bound else must_leave:
+        if must_leave if link.can_abandon_step else any(group.gather(must_leave, bool)):
             raise Abandoned

@@ -17,8 +17,8 @@ from ..runtime.link import Link
 from ..state.state import State
 
 
-def restore(state: State, plan: Plan, link: Link, bound: Group | None) -> None:
-    """Each rank of a `bound` group reads its own shards."""
+def restore(state: State, plan: Plan, link: Link, shard_group: Group | None) -> None:
+    """`shard_group` is given if the ranks hold different shards. Each then reads its own."""
     assert plan.checkpoint
     reader = Reader(open_store(link.url), plan.checkpoint, plan.in_memory)
     deadline = time.monotonic() + plan.storage_timeout_s
@@ -40,10 +40,10 @@ def restore(state: State, plan: Plan, link: Link, bound: Group | None) -> None:
         saved, damage = retry(read, on_failure), ""
     except Damaged as error:
         saved, damage = ({}, None), str(error)
-    if damage := max(bound.gather(damage, str)) if bound else damage:
+    if damage := max(shard_group.gather(damage, str)) if shard_group else damage:
         raise Damaged(damage)
     state.load(*saved)
-    if bound and plan.rank:
+    if shard_group and plan.rank:
         return
     link.send(Restored(plan.position.step, len(reader.files_from_memory)))
     if state.has_own and (ranks := len(reader.manifest.rank_trees)) != plan.world_size:

@@ -13,7 +13,7 @@ from .snapshot import Snapshotter
 
 
 class Saver:
-    """For one plan. `bound` is the group, if the ranks hold shards or state of their own."""
+    """For one plan. `shard_group` is given if the ranks hold different shards."""
 
     def __init__(
         self,
@@ -21,18 +21,18 @@ class Saver:
         overlap: Overlap | None,
         cadence: Cadence,
         plan: Plan,
-        bound: Group | None,
+        shard_group: Group | None,
         link: Link,
     ) -> None:
         self._snapshotter, self._overlap, self._cadence = snapshotter, overlap, cadence
-        self._plan, self._bound, self._link = plan, bound, link
+        self._plan, self._shard_group, self._link = plan, shard_group, link
         # To be copied beside the next step. If there is none, the next plan asks for it again.
         self._put_off: Position | None = None
 
     def save(self, position: Position, incident: Any = None) -> None:
         self._link.progress.show(Phase.SAVING)
         with self._cadence.stalling():
-            self._link.hand_over(self._snapshotter.take(self._plan, position, self._bound, incident))
+            self._link.hand_over(self._snapshotter.take(self._plan, position, self._shard_group, incident))
 
     def save_if_owed(self, position: Position) -> None:
         if self._cadence.admits(position.step, self._plan.uploading, requested=False):

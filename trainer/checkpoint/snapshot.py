@@ -69,11 +69,11 @@ class Snapshotter:
         elif self._growing.done():
             self._growing.result()
 
-    def take(self, plan: Plan, position: Position, bound: Group | None, incident: Any = None) -> Share:
-        """The ranks of a `bound` group each see only their own shards, so they have to tell each other."""
+    def take(self, plan: Plan, position: Position, shard_group: Group | None, incident: Any = None) -> Share:
+        """`shard_group` is given if the ranks hold different shards, and so must share their checks."""
         capture = self._capture(plan, position, incident)
         with self._staging.beside_training():
-            return self._share_of(capture, bound)
+            return self._share_of(capture, shard_group)
 
     def begin(self, plan: Plan, position: Position) -> None:
         """Copies beside the next forward and backward passes. `finish` must come before the update."""
@@ -113,7 +113,7 @@ class Snapshotter:
             frozen_names=[] if incident else self._state.frozen_names(),
         )
 
-    def _share_of(self, capture: _Capture, bound: Group | None) -> Share:
+    def _share_of(self, capture: _Capture, shard_group: Group | None) -> Share:
         state, plan, tensors, own = self._state, capture.plan, capture.tensors, capture.own
         checked = {name: tensor for name, tensor in tensors.items() if not name.startswith("incident/")}
         frozen = {name: tensors[name] for name in capture.frozen_names if name in tensors}
@@ -121,7 +121,7 @@ class Snapshotter:
             frozen = {}
         contents = [(name, codec.spec_of(each), hash_of(each)) for name, each in frozen.items()]
         said = (state.poisoned(checked | own), digest_of(contents))
-        all_said = bound.gather(said, tuple[list[str], int]) if bound else [said]
+        all_said = shard_group.gather(said, tuple[list[str], int]) if shard_group else [said]
         if poisoned := list(dict.fromkeys(name for names, _ in all_said for name in names)):
             raise Poisoned(poisoned)
 

@@ -1,325 +1,319 @@
-"""A rank's state machine: carry out a plan until something ends it, say Ready, and take the next."""
+"""A rank's side of recovery, as calls that any training loop can make.
+
+session.open(hello, target)
+while context := session.begin_step():
+    try:
+        row, votes = train(context)
+        session.end_step(row, votes)
+    except Exception as error:
+        session.fail(error)
+session.close(None)
+"""
 
 import contextlib
+import functools
 import gc
-import traceback
-from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from msgspec.structs import replace
 
-from ...ops.errors import is_out_of_memory
-from ...ops.ipc.messages import ComputeTime, Fault, Plan, Position, RankEvent, Ready, StepDone
+from ...ops.ipc.drill_channel import drill_channel
+from ...ops.ipc.messages import ComputeTime, Hello, Plan, Position, RankEvent, Ready, StepDone
 from ...ops.ipc.rank_progress import Phase
-from ...ops.schema.stored import Row, Scores, Span
-from ...storage.checkpoint.manifest import Damaged
+from ...ops.schema.stored import Row
 from ..checkpoint.cadence import Cadence
 from ..checkpoint.overlap import Overlap
-from ..checkpoint.restoring import restore, share_first_state
 from ..checkpoint.saver import Saver
 from ..checkpoint.snapshot import Poisoned, Snapshotter
-from ..checkpoint.transfer import receive_state, send_state
+from ..common.torch_private import default_group_was_used
 from ..data.feed import Assignment
 from ..data.target import Target
 from ..debug.drill_reporter import DrillReporter
 from ..debug.incident import memory_report
 from ..distributed.backend import await_disposals
-from ..distributed.group import CollectiveTimeout, Group, PeerLost
+from ..distributed.group import Group
 from ..distributed.votes import StepVotes
-from ..features.recovery import Spike
-from ..logging.history import History
-from ..runtime.link import Abandoned, Link
-from ..runtime.startup import renew_default_group
-from ..state.state import State
+from ..runtime.link import Link
+from ..runtime.startup import end_lazy_start, renew_default_group
 from ..step.stepper import ChangedInForward, NotFinite
+from .faults import Attempt, Outcome, outcome_of
+from .local_state import LocalState
+from .workload import Workload
 
-_SPLITTING_HELPS = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
 
-
-class Workload(ABC):
-    """What is done between two plans: a Trainer's steps, or those of a loop of the user's own."""
-
-    state: State
-    history: History
-    device: torch.device
-    # The ranks share collectives that none can walk away from.
-    is_bound: bool
-    buffers_differ = False
-    # Announced once, by the main rank.
-    warning: str | None = None
+@dataclass(frozen=True)
+class StepContext:
+    work: Assignment
+    plan: Plan
+    # For the collective in which the ranks combine their votes.
+    group: Group
+    # True for the first step under a plan. The state, the data position and the ranks may all have changed,
+    # so a framework must rewind its counters and its loader to `work`.
+    restored: bool
 
     @property
-    def changes_state_in_updates_only(self) -> bool:
-        return False
+    def step(self) -> int:
+        return self.work.step
 
-    @abstractmethod
-    def steps(self, session: "Session", plan: Plan, target: Target) -> Generator[Any, None, bool]:
-        """Returns whether the loop has come to its end."""
 
-    @abstractmethod
-    def inject_nan(self) -> None: ...
+@dataclass
+class _Generation:
+    """What a rank keeps while it carries out one plan."""
 
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def begin(self) -> None:  # noqa: B027
-        """Makes the state of step 0."""
-
-    def validate(self, session: "Session") -> Any:
-        raise NotImplementedError
-
-    def describe_incident(self, plan: Plan) -> Any:
-        raise NotImplementedError
-
-    def drop_attempt(self) -> None:  # noqa: B027
-        """Frees what a failed step has left."""
+    plan: Plan
+    group: Group
+    saver: Saver
+    assignments: Iterator[Assignment] | None = None
+    # The step in hand or last done, and the votes that the last one ended with.
+    work: Assignment | None = None
+    votes: StepVotes = StepVotes()  # noqa: RUF009
+    has_validated: bool = False
 
 
 class Session:
-    group: Group
-    saver: Saver
+    """Carries out a plan until something ends it, reports Ready, and takes the next plan."""
 
-    def __init__(self, work: Workload, save_every: int, link: Link) -> None:
+    def __init__(self, workload: Workload, link: Link) -> None:
         self.plan: Plan | None = None
-        # None while this rank has no state, or is part-way through changing it.
-        self.position: Position | None = None
+        self._workload, self._link = workload, link
+        self._local = LocalState(workload, link)
+        self._snapshotter = Snapshotter(
+            workload.state, link, workload.device, workload.strategy.buffers_differ
+        )
+        self._overlap = Overlap(workload.state)
+        self._group: Group | None = None
+        # Between two plans there is no generation, and a Ready to send. After the last there is neither.
+        self._generation: _Generation | None = None
+        self._ready: Ready | None = None
+        self._has_failed = False
+        self._attempted: Assignment | None = None
         # The step after which this rank has been asked to stop. A rollback may go back before it.
         self._stop_after: int | None = None
-        self._work, self._save_every, self._link = work, save_every, link
-        self._snapshotter = Snapshotter(work.state, link, work.device, work.buffers_differ)
-        self._overlap = Overlap(work.state)
-        self._group: Group | None = None
-        self._drill: DrillReporter | None = None
-        # The last plan that this rank caught up with.
-        self._followed: Plan | None = None
-        self._attempted: Span | None = None
-        self._applied: Span | None = None
+        self._signals = contextlib.ExitStack()
 
-    def run(self, target: Target, drill: DrillReporter | None) -> Iterator[Any]:
-        """Returns when training has finished and is saved. Raises SystemExit when told to stop."""
-        self._stop_after, self._drill = None, drill
-        self._link.is_bound = self._work.is_bound
-        ready = self._ready()
-        while True:
-            plan = self._link.next_plan(ready)
-            if plan.action == "exit":
-                self._link.progress.show(Phase.AFTER_LOOP)
-                raise SystemExit(plan.exit_code)
-            self.plan = plan
-            if plan.action == "finish":
-                break
+    def open(self, hello: Hello, target: Target) -> None:
+        """Enters a training loop. Call `close` afterwards, even if this raises."""
+        workload, link, strategy = self._workload, self._link, self._workload.strategy
+        end_lazy_start()
+        workload.state.enter_loop()
+        self._signals.enter_context(link.handling_signals())
+        # A replacement could not repeat an earlier loop, or a collective of the script's, without its peers.
+        needs_peers = self.plan is not None or default_group_was_used()
+        hello = replace(
+            hello,
+            restart_together=needs_peers or not strategy.can_start_alone,
+            can_abandon_step=strategy.can_abandon_step,
+            shards=strategy.shards,
+        )
+        link.can_abandon_step = strategy.can_abandon_step
+        link.send(hello)
+        workload.history.settings = hello.identity | hello.settings
+        drill = drill_channel()
+        self._drill = drill and DrillReporter(drill, hello, strategy, workload.state, link.progress)
+        self._target, self._save_every, self._stop_after = target, hello.save_every, None
+        self._end_generation(Outcome())
+
+    def begin_step(self) -> StepContext | None:
+        """Follows plans and restores until a step is due. None once training has finished and is saved.
+
+        Raises SystemExit if the rank is told to exit.
+        """
+        while self._generation or self._ready:
+            plan = self._ready and self._await_plan(self._ready)
             try:
-                ready = yield from self._carry_out(plan, target)
-                continue
+                if plan:
+                    self._carry_out(plan)
+                if self._generation and (context := self._next_step(self._generation)):
+                    return context
             except Exception as error:
-                ready = self._ready_after(error, plan)
-            finally:
-                self._snapshotter.abandon()
-                self._overlap.abandon_step()
-            # Only here, past the handler, is the failed step's traceback gone, and its tensors with it.
-            self._work.drop_attempt()
-            if ready.fault and ready.fault.kind == "oom":
-                gc.collect()
-                if self._work.device.type == "cuda":
-                    torch.cuda.empty_cache()
-        self._link.progress.show(Phase.AFTER_LOOP)
-        if plan.stale_default_group:
-            self._link.progress.show(Phase.EXCHANGING)
-            renew_default_group(plan)
+                self.fail(error)
+        return None
 
-    def close(self) -> None:
-        self._work.close()
+    def votes(self) -> StepVotes:
+        """This rank's votes, after the last backward pass. `end_step` takes those of all ranks, combined."""
+        link, generation = self._link, self._generation
+        assert generation and generation.work
+        is_busy = generation.saver.before_update(generation.work.step)
+        return StepVotes(is_busy, link.save_is_requested, link.regroup_is_requested, self._stop_is_requested)
+
+    def begin_update(self) -> None:
+        """For a workload that defers its update. Until this call, a fault leaves the state usable."""
+        self._local.invalidate()
+
+    def end_step(
+        self, row: Row, votes: StepVotes, compute_times: tuple[ComputeTime, ...] = ()
+    ) -> dict[str, float] | None:
+        """Advances the position, and validates and takes a snapshot if due. Returns the figures, if any."""
+        workload, link, generation = self._workload, self._link, self._generation
+        assert generation and generation.work
+        plan, saver, generation.votes = generation.plan, generation.saver, votes
+        position = self._local.mark_updated(plan, generation.work)
+        if plan.careful and (poisoned := self._local.poisoned(generation.group)):
+            raise Poisoned(poisoned)
+        recorded, stall_s = workload.history.add(row), saver.take_stall_s()
+        if plan.rank == 0:
+            link.send(StepDone(position.step, recorded, compute_times, stall_s))
+        self._snapshotter.prepare(plan)
+        figures = self._validate(generation) if workload.is_validation_due(position, plan.skips) else None
+        saver.after_step(self._position, votes)
+        link.progress.show(Phase.LOOP_BODY)
+        if self._drill and plan.rank == 0 and self._drill.show(plan, position.step, row.get("loss")):
+            workload.inject_nan()
+        return figures
+
+    def fail(self, error: Exception) -> None:
+        """Reports a fault that the next `begin_step` recovers from, or raises the error again."""
+        local, workload, progress, plan = self._local, self._workload, self._link.progress, self.plan
+        assert plan
+        attempt = Attempt(
+            rank=plan.rank,
+            step=progress.step,
+            phase=progress.phase,
+            position=local.position,
+            batch=self._attempted and self._attempted.batch,
+            applied=local.applied,
+            can_survive_oom=workload.strategy.can_abandon_step or plan.world_size == 1,
+            memory_report=functools.partial(memory_report, workload.state, workload.device),
+        )
+        # A NaN in the loss may only be the first sign of one in the state.
+        is_suspect = isinstance(error, NotFinite | ChangedInForward) and local.position
+        poisoned = local.poisoned(self._group) if is_suspect and self._group else None
+        if not (outcome := outcome_of(Poisoned(poisoned) if poisoned else error, attempt)):
+            raise error
+        if not outcome.keeps_state:
+            local.invalidate()
+        self._has_failed = True
+        self._end_generation(outcome)
+
+    def close(self, error: BaseException | None) -> None:
+        """Leaves the loop. `error` is what ended it, unless it ran to its end."""
+        self._drop_generation()
+        self._ready = None
+        self._signals.close()
+        self._link.progress.show(Phase.LEFT_LOOP if error else Phase.AFTER_LOOP)
+        self._workload.close()
         if self._group:
             self._group.close()
         self._group = None
         await_disposals(timeout_s=5)
-
-    @property
-    def stop_is_requested(self) -> bool:
-        return self._stop_after is not None and self._link.progress.step >= self._stop_after
+        self._link.leave(error)
 
     def request_stop(self) -> None:
+        """Ends the loop on all ranks after the current step."""
         self._stop_after = self._link.progress.step
 
-    def votes(self, step: int) -> StepVotes:
-        """After the last backward pass."""
-        link = self._link
-        return StepVotes(self.saver.before_update(step), link.save_is_requested, link.regroup_is_requested)
-
-    def attempt(self, work: Assignment) -> None:
-        self._link.progress.show(Phase.LOADING, work.step)
-        self._link.check()
-        self.saver.before_step()
-        self._attempted = work.batch
-
-    @contextlib.contextmanager
-    def changing_to(self, work: Assignment) -> Iterator[None]:
-        """Inside, the rank is dirty, and stays so after an error."""
-        assert self.plan
-        self.position = None
-        yield
-        self.position = Position(self.plan.position.timeline, work.step, work.batch.end, self._made_in)
-        self._applied = work.batch
-
-    def mark_validated(self, before: Position, scores: Scores) -> None:
-        self.position = replace(before, made_in=self._made_in, validated=True, scores=scores)
-
-    def step_done(self, compute_times: tuple[ComputeTime, ...], row: Row) -> None:
-        plan, position = self.plan, self.position
-        assert plan and position
-        if plan.careful and (poisoned := self._poisoned()):
-            raise Poisoned(poisoned)
-        row, stall_s = self._work.history.add(row), self.saver.take_stall_s()
-        if plan.rank == 0:
-            self._link.send(StepDone(position.step, row, compute_times, stall_s))
-        self._snapshotter.prepare(plan)
-
-    def pass_boundary(self, loss: float | None, votes: StepVotes) -> None:
-        """After a step and its validation: saves if that is due."""
-        plan, position = self.plan, self.position
-        assert plan and position
-        self.saver.after_step(position, votes)
-        self._link.progress.show(Phase.LOOP_BODY)
-        if self._drill and plan.rank == 0 and self._drill.show(plan, position.step, loss):
-            self._work.inject_nan()
+    @property
+    def _stop_is_requested(self) -> bool:
+        return self._stop_after is not None and self._link.progress.step >= self._stop_after
 
     @property
-    def _made_in(self) -> tuple[int, int]:
-        assert self.plan
-        return self.plan.term, self.plan.generation
+    def _position(self) -> Position:
+        assert self._local.position
+        return self._local.position
 
-    @property
-    def _bound_group(self) -> Group | None:
-        return self.group if self._work.is_bound else None
+    def _await_plan(self, ready: Ready) -> Plan | None:
+        """None if the loop is over."""
+        self._ready, progress = None, self._link.progress
+        # Not in `fail`, where the error's traceback still holds the failed step's tensors.
+        if self._has_failed:
+            self._has_failed = False
+            self._free_attempt(after_oom=bool(ready.fault and ready.fault.kind == "oom"))
+        plan = self._link.next_plan(ready)
+        if plan.action == "exit":
+            progress.show(Phase.AFTER_LOOP)
+            raise SystemExit(plan.exit_code)
+        self.plan = plan
+        if plan.action != "finish":
+            return plan
+        progress.show(Phase.AFTER_LOOP)
+        if plan.stale_default_group:
+            progress.show(Phase.EXCHANGING)
+            renew_default_group(plan)
+        return None
 
-    def _carry_out(self, plan: Plan, target: Target) -> Generator[Any, None, Ready]:
-        self._link.progress.show(Phase.RESTORING, plan.position.step)
+    def _free_attempt(self, after_oom: bool) -> None:
+        self._workload.drop_attempt()
+        if after_oom:
+            gc.collect()
+            if self._workload.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def _carry_out(self, plan: Plan) -> None:
+        """Gets the plan's state and does its action. Only a plan to train leaves a generation going."""
+        workload, position = self._workload, plan.position
+        self._generation = generation = self._join(plan)
+        is_training = plan.action == "train"
+        if plan.action == "validate" or (is_training and workload.is_validation_due(position, plan.skips)):
+            self._validate(generation)
+        elif is_training:
+            generation.saver.save_if_owed(position)
+            generation.assignments = workload.assignments(plan, self._target)
+            return
+        elif plan.action != "sync":
+            incident = workload.describe_incident(plan) if plan.action == "save_incident" else None
+            generation.saver.save(position, incident)
+        self._end_generation(Outcome(position.step))
+
+    def _join(self, plan: Plan) -> _Generation:
+        workload, link = self._workload, self._link
+        link.progress.show(Phase.RESTORING, plan.position.step)
         if not plan.keep_group or self._group is None:
             if self._group:
                 self._group.close()
-            self.group = self._group = Group(plan, self._work.device, self._link)
-        self._catch_up(plan)
-        self._work.history.follow(plan)
-        if self._work.warning and plan.rank == 0:
-            self._link.send(RankEvent("warning", plan.position.step, {"message": self._work.warning}))
-        self._work.warning, finished = None, False
-        cadence = Cadence(plan, self._save_every, self._link)
-        overlap = self._overlap if self._work.changes_state_in_updates_only else None
-        self.saver = Saver(self._snapshotter, overlap, cadence, plan, self._bound_group, self._link)
-        if plan.action == "train":
-            finished = yield from self._work.steps(self, plan, target)
-            self._stop_after = None if finished else self._stop_after
-        elif plan.action == "validate":
-            self._work.validate(self)
-        elif plan.action != "sync":
-            incident = self._work.describe_incident(plan) if plan.action == "save_incident" else None
-            self.saver.save(plan.position, incident)
-        assert self.position
-        return self._ready(self.position.step, finished=finished)
+            self._group = Group(plan, workload.device, link)
+        self._local.catch_up(plan, self._group)
+        workload.history.follow(plan)
+        if workload.warning and plan.rank == 0:
+            link.send(RankEvent("warning", plan.position.step, {"message": workload.warning}))
+        workload.warning = None
+        overlap = self._overlap if workload.can_overlap_snapshot else None
+        cadence, shard_group = Cadence(plan, self._save_every, link), self._local.shard_group(self._group)
+        saver = Saver(self._snapshotter, overlap, cadence, plan, shard_group, link)
+        return _Generation(plan, self._group, saver)
 
-    def _catch_up(self, plan: Plan) -> None:
-        """The state that this rank holds stays good until all of the new one has arrived."""
-        work = self._work
-        is_origin = (work.is_bound or plan.rank == plan.source) and (
-            plan.checkpoint or self.position != plan.position
-        )
-        if is_origin:
-            self.position = self._applied = None
-            if plan.checkpoint:
-                restore(work.state, plan, self._link, self._bound_group)
-            else:
-                work.begin()
-                if work.is_bound:
-                    share_first_state(work.state, self.group)
-        if work.is_bound or not plan.receivers:
-            pass
-        elif plan.rank == plan.source:
-            self.position, self._followed = plan.position, plan
-            send_state(self.group, work.state)
-        elif saved := receive_state(self.group, plan.source, keep=plan.rank in plan.receivers):
-            self.position = self._applied = None
-            work.state.load(saved)
-        self.position, self._followed = plan.position, plan
+    def _next_step(self, generation: _Generation) -> StepContext | None:
+        """Ends the generation if no further step is to be done in it."""
+        workload, plan, group = self._workload, generation.plan, generation.group
+        done, stop = self._position.step, self._stop_is_requested
+        if generation.has_validated:  # The coordinator decides whether these weights are among the best.
+            stop = stop if workload.strategy.can_abandon_step else any(group.gather(stop, bool))
+            return self._end_generation(Outcome(done), finished=stop)
+        assert generation.assignments
+        if not (work := next(generation.assignments, None)):
+            return self._end_generation(Outcome(done), finished=True)
+        votes = workload.votes_before_step(generation.votes, stop, group)
+        finished = votes.stop or done == plan.end_step or self._target.excludes(work)
+        if finished or votes.regroup:
+            return self._end_generation(Outcome(done), finished)
+        self._link.progress.show(Phase.LOADING, work.step)
+        self._link.check()
+        generation.saver.before_step()
+        restored = generation.work is None
+        generation.work = self._attempted = work
+        if not workload.defers_update:
+            self._local.invalidate()
+        return StepContext(work, plan, group, restored)
 
-    def _poisoned(self) -> list[str]:
-        own = self._work.state.poisoned()
-        by_rank = self.group.gather(own, list[str]) if self._work.is_bound else [own]
-        return list(dict.fromkeys(name for names in by_rank for name in names))
+    def _validate(self, generation: _Generation) -> dict[str, float]:
+        before, plan = self._position, generation.plan
+        figures, scores = self._workload.validate(before, plan, generation.group, self._local.invalidate)
+        self._local.mark_validated(plan, before, scores)
+        generation.has_validated = True
+        return figures
 
-    def _ready(
-        self,
-        served_step: int = -1,
-        fault: Fault | None = None,
-        finished: bool = False,
-        hangs_up: bool = True,
-    ) -> Ready:
-        mark, followed = self._group.mark if self._group else None, self._followed
-        if self._group and mark is None and hangs_up:
+    def _end_generation(self, outcome: Outcome, finished: bool = False) -> None:
+        mark = self._group.mark if self._group else None
+        if self._group and mark is None and outcome.closes_group:
             self._group.close()
-        return Ready(
-            position=self.position,
-            served_step=served_step,
-            group_mark=mark,
-            fault=fault,
-            finished=finished,
-            skips=followed.skips if followed else (),
-            splits=followed.splits if followed else (),
-            needs_ranks=followed.world_size if followed and self._work.is_bound else 1,
-        )
+        ready = self._local.ready(outcome.served_step)
+        self._ready = replace(ready, group_mark=mark, fault=outcome.fault, finished=finished)
+        if finished:
+            self._stop_after = None
+        self._drop_generation()
 
-    def _ready_after(self, error: Exception, plan: Plan) -> Ready:
-        """Raises the error again if it is not one that a rank recovers from in place."""
-        progress = self._link.progress
-        step, phase = progress.step, progress.phase
-        # Peers cannot finish a state transfer or a validation without this rank, whatever state it holds.
-        is_needed = phase in (Phase.RESTORING, Phase.VALIDATING)
-        done = self.position.step if self.position and not is_needed else -1
-
-        def fault(kind: Any, message: Any = error, step: int = step, **details: Any) -> Fault:
-            return Fault(kind=kind, step=step, message=str(message), **details)
-
-        # A NaN in the loss may only be the first sign of one in the state.
-        if (
-            isinstance(error, NotFinite | ChangedInForward)
-            and self.position
-            and (poisoned := self._poisoned())
-        ):
-            error = Poisoned(poisoned)
-        match error:
-            case CollectiveTimeout():  # If it hung up now, a peer might report that as a fault first.
-                return self._ready(done, hangs_up=False)
-            case Abandoned():
-                return self._ready(done)
-            case PeerLost():
-                return self._ready(fault=fault("peer", f"a collective failed: {error}", rank=plan.rank))
-            case Damaged():
-                return self._ready(fault=fault("damaged"))
-            case NotFinite() if self.position:
-                return self._ready(step, fault("nan", batch=self._attempted, suspects=error.suspects))
-            case NotFinite():  # A loop of the user's own has applied the step already.
-                return self._ready(step, fault("poisoned", batch=self._attempted))
-            case Spike():
-                assert self._attempted
-                # The update before it is as likely to be the cause as its own batch.
-                batch = self._attempted
-                window, self.position = Span(max(0, 2 * batch.start - batch.end), batch.end), None
-                return self._ready(step, fault("spike", batch=window))
-            case Poisoned():
-                self.position = None
-                return self._ready(
-                    done, fault("poisoned", error, done, batch=self._applied or self._attempted)
-                )
-        if not is_out_of_memory(error) or (self._work.is_bound and plan.world_size > 1):
-            raise error
-        out_of_memory = fault(
-            "oom",
-            f"rank {plan.rank} ran out of memory while {phase.activity}: {str(error) or repr(error)}",
-            rank=plan.rank,
-            split_from=step if phase in _SPLITTING_HELPS and self._attempted and step > done >= 0 else None,
-            traceback="".join(traceback.format_exception(error)),
-            report=memory_report(self._work.state, self._work.device),
-        )
-        # Once the exchange is over, the peers can finish the step and hand it on.
-        return self._ready(step if phase is Phase.UPDATING else done, out_of_memory)
+    def _drop_generation(self) -> None:
+        self._generation = None
+        self._snapshotter.abandon()
+        self._overlap.abandon_step()

@@ -41,7 +41,7 @@ class Group:
         self._plan, self._link = plan, link
         self._backend: Backend | None = None
         self._collective_timeout_s = (
-            math.inf if link.is_bound or device.type == "cuda" else link.collective_timeout_s
+            link.collective_timeout_s if link.can_abandon_step and device.type != "cuda" else math.inf
         )
         self._collectives = 0
         self._unfinished = False

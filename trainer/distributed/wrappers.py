@@ -17,10 +17,8 @@ def reduced_by_wrappers(model: torch.nn.Module) -> set[torch.Tensor]:
     return {*replicated, *filter(is_sharded, model.parameters())}
 
 
-def is_bound(model: torch.nn.Module) -> bool:
-    """Its ranks must make the same calls in the same order."""
-    synced = any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
-    return synced or bool(reduced_by_wrappers(model))
+def has_sync_batch_norm(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
 
 
 def without_reducing(model: torch.nn.Module) -> contextlib.ExitStack:

@@ -18,8 +18,9 @@ from ..common.results import Loss, Sum, unpack
 from ..common.seeding import Purpose, derive, keeping_generators, seed_all
 from ..data.batches import Batches, cut, unshuffled
 from ..data.feed import Assignment, Feed
+from ..distributed.strategy import strategy_of
 from ..distributed.tree import TreeSum, leaves_of, subtrees
-from ..distributed.wrappers import is_bound, reshard
+from ..distributed.wrappers import reshard
 from ..runtime.startup import run_seed
 
 
@@ -96,7 +97,8 @@ class Scorer:
         data = self._data
         spans = cut(whole := Span(0, data.length), data.micro_size)
         work = Assignment(0, whole, spans, leaves_of(ranks.rank, ranks.world_size, len(spans)))
-        turns, own = work.turns(ranks.world_size if is_bound(self._model) else None), TreeSum()
+        padded_for = ranks.world_size if strategy_of(self._model).needs_equal_passes else None
+        turns, own = work.turns(padded_for), TreeSum()
         self._feed.expect(lambda: (span for _, span in work.turns()))
         with _evaluating(self._model), keeping_generators(self._device):
             for leaf, span in turns:

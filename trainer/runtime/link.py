@@ -33,8 +33,8 @@ class Link(ABC):
         self.pause_was_interrupted = False
         self.handles_signals = False
         self.regroup_is_requested = False
-        # A bound rank never abandons its work, because its peers may be inside torch's own collectives.
-        self.is_bound = False
+        # From the loop's Strategy.
+        self.can_abandon_step = True
         # How long this rank waits in one collective.
         self.collective_timeout_s = _FIRST_COLLECTIVE_TIMEOUT_S
         self.is_main = False
@@ -59,15 +59,30 @@ class Link(ABC):
             self.leave(error)
             raise
 
+    @contextlib.contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        """Sends SIGTERM and SIGINT to `on_signal`. Python allows that on the main thread only."""
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT) if is_main_thread else ()
+        earlier = {number: signal.signal(number, lambda got, _: self.on_signal(got)) for number in numbers}
+        self.handles_signals = is_main_thread
+        try:
+            yield
+        finally:
+            self.handles_signals = False
+            for number, handler in earlier.items():
+                if threading.current_thread() is threading.main_thread():
+                    signal.signal(number, handler or signal.SIG_DFL)
+
     def interrupt_pause(self) -> None:
         """Slow work in the loop's body would use up the grace period. It only looks, so it can be dropped."""
-        is_paused = self.progress.phase is Phase.PAUSED and not self.is_bound
+        is_paused = self.progress.phase is Phase.PAUSED and self.can_abandon_step
         if self.exit_code and is_paused and not self.pause_was_interrupted:
             self.pause_was_interrupted = True
             raise SystemExit(self.exit_code)
 
     def check(self) -> None:
-        if self.progress.step > self._last_step_allowed and not self.is_bound:
+        if self.progress.step > self._last_step_allowed and self.can_abandon_step:
             raise Abandoned
 
     def claim_slot(self, step: int) -> None:
@@ -89,7 +104,7 @@ class Link(ABC):
             case Regroup():
                 self._last_step_allowed = min(self._last_step_allowed, message.after_step)
                 self.exit_code = message.exit_code
-                self.regroup_is_requested |= self.is_bound
+                self.regroup_is_requested |= not self.can_abandon_step
             case RegroupSoon():
                 self.regroup_is_requested = True
             case SaveNow():

@@ -1,6 +1,5 @@
 """The first half of a step's transaction: every gradient is brought in and checked, and nothing changes."""
 
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -20,9 +19,9 @@ from ..data.feed import Assignment, Feed
 from ..data.streams import Mark
 from ..distributed.buffers import Buffers, enclosed, from_first_rank
 from ..distributed.group import Group
-from ..distributed.reducers import AllReducer, Enclosure, Reducer, TreeReducer, WrapperReducer
+from ..distributed.reducers import Enclosure, Reducer
+from ..distributed.strategy import ModelStrategy
 from ..distributed.votes import StepVotes, combined
-from ..distributed.wrappers import is_bound, reduced_by_wrappers
 from ..runtime.link import Link
 from ..state.optimizers import parameters_of
 from .precision import Precision
@@ -86,6 +85,7 @@ class Computation:
     loss: LossFunction
     precision: Precision
     exact: bool
+    strategy: ModelStrategy
     seed: int
     device: torch.device
 
@@ -100,10 +100,7 @@ class Stepper:
         self.keeps_sample = False
         self.sample: tuple[Any, Any] | None = None
         self.buffers = Buffers(model)
-        self._is_bound = is_bound(model)
-        own_reducer = TreeReducer if computation.exact else AllReducer
-        reduced = reduced_by_wrappers(model)
-        self._reducer = functools.partial(WrapperReducer, reduced) if reduced else own_reducer
+        self._strategy = computation.strategy
         self._all_parameters = list({*model.parameters(), *parameters_of(computation.optimizer)})
         self._sizes_seen: set[int] = set()
         self._reports = msgspec.msgpack.Decoder(_Report)
@@ -153,7 +150,7 @@ class Stepper:
         scale: float,
     ) -> tuple[Update | None, list[_Leaf]]:
         parameters = [each for each in parameters_of(self._computation.optimizer) if each.requires_grad]
-        reducer = self._reducer(self._computation.model, parameters, group)
+        reducer = self._strategy.reducer(parameters, group)
         self.drop_gradients()
         started = time.perf_counter()
         try:
@@ -164,10 +161,8 @@ class Stepper:
         self._require_unchanged(versions)
         used, is_finite = reducer.finish_locally()
         own = [work.micro_batches[leaf] for leaf in work.own]
-        # In a bound model, computing includes waiting for peers.
-        compute_time = ComputeTime(
-            sum(span.end - span.start for span in own) * (not self._is_bound), time.perf_counter() - started
-        )
+        timed_samples = sum(span.end - span.start for span in own) if self._strategy.can_time_compute else 0
+        compute_time = ComputeTime(timed_samples, time.perf_counter() - started)
 
         bitmap = used.to_bytes(len(parameters) // 8 + 1)
         enclosures = reducer.enclosure(len(work.micro_batches)), enclosed(group, buffers)
@@ -214,7 +209,8 @@ class Stepper:
         computation, progress, timing = self._computation, self._link.progress, self._stopwatch.timing
         samples = work.batch.end - work.batch.start
         before = after = self.buffers.copy()
-        turns, results = work.turns(world_size if self._is_bound else None), []
+        needs_equal_passes = self._strategy.needs_equal_passes
+        turns, results = work.turns(world_size if needs_equal_passes else None), []
         for turn, (leaf, span) in enumerate(turns, 1):
             self._link.check()
             size = span.end - span.start
@@ -232,7 +228,7 @@ class Stepper:
                         )
                     weight *= leaf is not None
                     # A mean over nothing counts for nothing. A constant NaN is a fault, not a crash.
-                    if self._is_bound or (weight and (value.requires_grad or value.isfinite())):
+                    if needs_equal_passes or (weight and (value.requires_grad or value.isfinite())):
                         with timing("backward"):
                             value.backward(torch.full_like(value, weight / samples * scale * reducer.factor))
                 if leaf == 0:
@@ -267,7 +263,7 @@ class Stepper:
 
     def _require_unchanged(self, versions: list[int]) -> None:
         changed = {p for p, was in zip(self._all_parameters, versions, strict=True) if version_of(p) != was}
-        if changed and not self._is_bound:
+        if changed and not self._strategy.may_write_parameters:
             names = [
                 name for name, parameter in self._computation.model.named_parameters() if parameter in changed
             ]

@@ -3,8 +3,8 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
+from outlast.daemon.control.stragglers import STEPS_IN_A_ROW, Stragglers
 from outlast.daemon.coordinator.placement import choose, cut_off
-from outlast.daemon.coordinator.stragglers import STEPS_IN_A_ROW, Stragglers
 from outlast.daemon.settings import Pool
 from outlast.ops.ipc.messages import ComputeTime
 
@@ -40,5 +40,5 @@ def test_a_straggler_is_judged_by_its_time_for_a_sample_over_several_steps():
     uneven = [*even[:2], ComputeTime(8, 0.3), even[3]]
     almost = [*[uneven] * (STEPS_IN_A_ROW - 1), even]
     for step, compute_times in enumerate([*almost, *[uneven] * 15, *[even] * 15], 1):
-        stragglers.hear(step, compute_times)
+        stragglers.observe(step, compute_times)
     assert events == [("straggler", 20, "slow"), ("straggler_recovered", 35, "slow")]

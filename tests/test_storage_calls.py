@@ -13,6 +13,7 @@ import pytest
 from outlast.cli.commands.rollback import _roll_back
 from outlast.cli.common.requests import ask, new_request
 from outlast.daemon.control.committer import Committer
+from outlast.daemon.control.effects import Commit
 from outlast.daemon.control.run_state import Rules, RunState
 from outlast.ops.backoff import Backoff
 from outlast.ops.ipc.messages import Contents, Extent, Hello, Position, Share
@@ -20,8 +21,8 @@ from outlast.ops.schema.stored import TensorEntry
 from outlast.storage import Journal, Run, StorageError, Store
 from outlast.storage.backends import retry
 from outlast.storage.backends.local import LocalStore
-from outlast.storage.checkpoint.manifest import verify
-from outlast.storage.checkpoint.slot import new_slot
+from outlast.storage.checkpoint.manifest import Upload, verify
+from outlast.storage.checkpoint.slot import new_slot, sources_in
 from outlast.storage.run import journal
 from outlast.storage.run.eventlog import EventLog, read_events
 from outlast.storage.run.record import Retention
@@ -77,7 +78,10 @@ class Writer:
         )
         with open(new_slot(), "wb", buffering=0) as slot:
             slot.write(bytes([step]))
-            self.committer.save(share, slot.fileno())
+            folder = self.run.new_folder(step, incident=False)
+            upload = Upload(self.run.store, folder, sources_in(slot.fileno(), share.files))
+            files = retry.retry(upload.attempt, on_failure=lambda _: None)
+        self.committer.commit(Commit(folder, share, files, started=0))
         self.committer.catch_up()
 
 

@@ -5,10 +5,13 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from ...ops import system
+from ...ops.background import in_background
 from ...ops.errors import ExitCode
 from ...ops.ipc.messages import Crashed, Fault, FromRank, Hello, Plan, Ready, Regroup, Share, ToRank
+from ...storage.backends.probe import probe
 from ...storage.backends.store import Store
 from ...storage.run.record import Peer
+from ..control.uploader import Uploader
 from ..health.hangs import blame
 from ..health.monitor import HealthMonitor
 from ..health.reporter import Reporter
@@ -21,7 +24,6 @@ from .join_report import JoinReport
 from .launches import Launches
 from .stopping import Signals, Stopping
 from .uplink import Attached, Detached, Uplink
-from .uploader import Uploader
 
 
 class TickResult(Enum):
@@ -47,7 +49,7 @@ class Supervisor:
         self.run_id = ""
         self.launches = Launches(node, reporter)
         self._settings, self._me, self._node, self._uplink = settings, me, node, uplink
-        self._health, self._reporter, self._signals = health, reporter, signals
+        self._store, self._health, self._reporter, self._signals = store, health, reporter, signals
         self._join_report = JoinReport(settings, me, store, node, self.launches)
         self._uploader = Uploader(store, uplink.send_later)
         self._reachability = Reachability(settings.timeouts.heartbeat_s)
@@ -130,7 +132,7 @@ class Supervisor:
                 self._refuse(rank, p.End.of(error))
             case _:
                 if isinstance(news, Share):
-                    self._uploader.hold(rank, news)
+                    self._uploader.hold(rank.number, rank.slot_fd, news)
                 elif isinstance(news, Ready) and news.fault and news.fault.kind == "peer":
                     self._reachability.suspect()
                 elif isinstance(news, Ready) and news.fault and news.fault.kind == "oom":
@@ -200,14 +202,18 @@ class Supervisor:
                 self._tell(ranks[order.number], order.message)
             case p.ReportHang() if order.number in ranks and ranks[order.number].is_active:
                 self._fail(*blame(ranks[order.number], order.what))
-            case p.Upload():
+            case p.StartUpload():
                 self._uploader.start(order)
             case p.TryStorage():
-                self._uploader.try_storage()
+                in_background(self._try_storage)
             case p.CancelUpload():
                 self._uploader.cancel()
             case p.End():
                 self.end = order
+
+    def _try_storage(self) -> None:
+        probe(self._store)
+        self._uplink.send_later(p.StorageWorks())
 
     def _tell(self, rank: Rank, message: ToRank) -> None:
         if isinstance(message, Plan):

@@ -93,7 +93,7 @@ class Uplink:
         self._send_queued()
         for request, entry in self._handshakes.answer(self.coordinator and self.coordinator.term, now):
             assert self.coordinator
-            self.coordinator.let_in(request, entry)
+            self.coordinator.admit(request, entry)
         if self.coordinator:
             self.coordinator.advance(now)
         if self._channel:

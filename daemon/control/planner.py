@@ -176,24 +176,26 @@ class Planner:
         self._recovering_since = self._recovering_since or self._run_state.faulted_at
         self._run_state.faulted_at = None
 
-    def hear(self, news: Report) -> None:
-        match news:
+    def receive(self, report: Report) -> None:
+        match report:
             case StepDone():
-                self._step_done(news)
+                self._step_done(report)
             case Recorded():
-                self._run_state.history.add(news.rows)
-                self._remember(news.rows)
+                self._run_state.history.add(report.rows)
+                self._remember(report.rows)
             case RankEvent():
-                if news.kind == "validated":
-                    self._goodput.validated(news.step)
-                self._run_state.emit(news.kind, news.step, **news.details)
+                if report.kind == "validated":
+                    self._goodput.validated(report.step)
+                self._run_state.emit(report.kind, report.step, **report.details)
             case Restored():
                 assert self._reading
                 url = self._run_state.run.store.url_of(self._reading.folder)
-                self._run_state.emit("restored", news.step, url=url, files_from_memory=news.files_from_memory)
+                self._run_state.emit(
+                    "restored", report.step, url=url, files_from_memory=report.files_from_memory
+                )
             case SaveDelayed():
                 message = "the last snapshot is still being uploaded; training goes on, and this one waits"
-                self._run_state.emit("save_delayed", news.step, message=message)
+                self._run_state.emit("save_delayed", report.step, message=message)
 
     def _remember(self, rows: list[Row]) -> None:
         self.row, prefix = rows[-1], "validation/"

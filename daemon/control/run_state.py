@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ...ops import system
-from ...ops.errors import ExitCode, GaveUp, UsageError
+from ...ops.errors import ExitCode, GaveUp, RunInUse, UsageError
 from ...ops.ipc.messages import Fault, Hello, Position
 from ...ops.schema.events import Cause, Emit, clean_text
 from ...ops.schema.stored import CheckpointRef, FrozenRef
@@ -66,6 +66,14 @@ def differences(was: dict[str, str], now: dict[str, str], form: str = "was {}, n
         for name in was | now
         if was.get(name) != now.get(name)
     ]
+
+
+def refusal_error(differences: list[str]) -> RunInUse:
+    lines = "".join(f"  {line}\n" for line in differences[:20])
+    return RunInUse(
+        f"the job has refused this node, which differs from it:\n{lines}"
+        "Start it as the other nodes were started, or stop them all first."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

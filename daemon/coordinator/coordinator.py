@@ -1,4 +1,4 @@
-"""One term as coordinator: hears the nodes, moves the job along, and at last ends it or hands it over."""
+"""One term as coordinator: receives the nodes' messages, drives the job, and ends it or hands it over."""
 
 import collections
 import socket
@@ -9,31 +9,37 @@ from msgspec.structs import replace
 
 from ...ops import system
 from ...ops.errors import ExitCode, OutlastError
+from ...ops.ipc.messages import Hello
 from ...ops.schema.events import Event
 from ...storage.backends.store import StorageError
 from ...storage.run.eventlog import EventLog
 from ...storage.run.journal import Deposed
 from ...storage.run.run import Run
+from ..control import inputs
 from ..control.committer import Committer
+from ..control.core import ControlCore, CoreSettings
+from ..control.inputs import Goal, TermPhase
+from ..control.job_state import JobPhase
 from ..control.maintenance import RunMaintenance
 from ..control.run_state import RunState
 from ..health.reporter import Reporter
 from ..net import protocol as p
 from ..net.message_socket import MessageSocket
 from ..settings import Settings
+from .effect_runner import EffectRunner
 from .event_recorder import EventRecorder
 from .fault_handler import FaultHandler
-from .generations import Generations
 from .job_monitor import JobMonitor
 from .members import Member, NodeState
 from .membership import Gone, Membership
 from .node_lifecycle import NodeLifecycle
+from .node_placement import NodePlacement
 from .operator_commands import OperatorCommands
 from .rounds import Rounds
 from .step_down import StepDownPolicy
 from .takeover import Takeover
 
-# A snapshot that is on its way when the job fails is still worth this long a wait.
+# How long a job that has failed waits for an upload that is under way.
 _LAST_UPLOAD_S = 10
 
 
@@ -47,49 +53,56 @@ class Coordinator:
         wake: Callable[[], None],
         vacant_since: float | None,
     ) -> None:
-        now, timeouts = system.now(), settings.timeouts
+        now, timeouts, pool = system.now(), settings.timeouts, settings.pool
         assert run.record.coordinator
         self.term = run.record.term
         # Set when the job is over for all nodes.
         self.ending: p.End | None = None
-        # Set when the job goes on, but under another coordinator.
-        self.is_over = self.cannot_write = False
+        # The term is over because only this node cannot write to storage.
+        self.cannot_write = False
         self._settings, self._run, self._me = settings, run, run.record.coordinator
         self._reporter, self._wake = reporter, wake
-        self._is_elected = settings.pool.max_nodes > 1 and not settings.pool.endpoint
+        self._is_elected = pool.max_nodes > 1 and not pool.endpoint
         self._events = EventLog(run.store, self.term)
         self._recorder = EventRecorder(self._events, reporter, wake)
-        # This node has heard from the last coordinator more often than storage has.
-        heard = reporter.job_status.progress.tally
-        if heard.total_s > run.earlier_progress.tally.total_s:
-            run.earlier_progress = replace(run.earlier_progress, tally=heard)
+        # The last coordinator reported to this node more often than to storage.
+        reported = reporter.job_status.progress.tally
+        if reported.total_s > run.earlier_progress.tally.total_s:
+            run.earlier_progress = replace(run.earlier_progress, tally=reported)
         self._run_state = run_state = RunState(run, settings.rules, self._recorder.emit)
-        self._committer = Committer(run_state, self._events)
+        self._committer = committer = Committer(run_state, self._events)
         self._maintenance = RunMaintenance(
-            run, self._committer, run.earlier_progress, timeouts.beat_s, timeouts.heartbeat_s
+            run, committer, run.earlier_progress, timeouts.beat_s, timeouts.heartbeat_s
         )
         self._membership = membership = Membership(settings, run_state, own_connection)
-        self._generations = generations = Generations(
-            settings, membership, run_state, self._committer, wake, now
+        self._effects = EffectRunner(committer, wake)
+        core_settings = CoreSettings(
+            save_timeout_s=timeouts.save_s,
+            save_interval_s=settings.save_interval_s,
+            has_peers=pool.max_nodes > 1,
         )
-        self._rounds = Rounds(settings.pool, membership, generations, run_state)
-        self._fault_handler = FaultHandler(membership, generations, self._rounds, run_state)
+        placement = NodePlacement(pool, membership)
+        self._core = core = ControlCore(
+            core_settings, run_state, committer.health, placement, self._effects.perform, now
+        )
+        self._rounds = Rounds(pool, membership, core, run_state)
+        self._fault_handler = FaultHandler(membership, core, self._rounds, run_state)
         takeover = Takeover(run.earlier, self._me, timeouts.heartbeat_s, wake, now)
         self._lifecycle = NodeLifecycle(
-            settings, run_state, membership, generations, self._rounds, self._fault_handler, takeover
+            settings, run_state, membership, core, self._rounds, self._fault_handler, takeover
         )
-        self._monitor = JobMonitor(settings, run_state, membership, generations, self._rounds)
-        self._commands = OperatorCommands(run_state, membership, generations, timeouts.shutdown_s)
+        self._monitor = JobMonitor(settings, run_state, membership, core, self._rounds)
+        self._commands = OperatorCommands(run_state, membership, core, timeouts.shutdown_s)
         self._step_down = (
-            StepDownPolicy(settings, run.store, membership, generations.snapshots, self._committer)
+            StepDownPolicy(settings, run.store, membership, core.snapshots, committer.health)
             if self._is_elected
             else None
         )
-        self._resigning: Future[None] | None = None
+        self._resignation: Future[None] | None = None
         self._failure: tuple[OutlastError, float] | None = None
-        # A node that waits for this job to end knocks again and again.
+        # A node that waits for this job to end repeats its handshake, and is logged only once.
         self._refused: collections.deque[tuple[str, str]] = collections.deque(maxlen=1024)
-        self._next_look = now
+        self._next_check = now
         self._advanced_at: float | None = None
 
         reporter.metrics.job = self._monitor.figures
@@ -98,13 +111,19 @@ class Coordinator:
         while reporter.unstored:
             self.store(reporter.unstored.popleft())
         if self._me.port:
-            self._recorder.emit("elected", generations.planner.step, node=self._me.name, term=self.term)
+            self._recorder.emit("elected", core.planner.step, node=self._me.name, term=self.term)
 
     @property
     def channels(self) -> list[MessageSocket]:
         return self._membership.channels
 
-    def let_in(self, request: p.HandshakeRequest, entry: socket.socket | str) -> None:
+    @property
+    def is_over(self) -> bool:
+        """The job goes on, but under another coordinator."""
+        return self._core.state.term is TermPhase.OVER
+
+    def admit(self, request: p.HandshakeRequest, entry: socket.socket | str) -> None:
+        """`entry` is the node's connection, or the reason for which it was refused."""
         if not isinstance(entry, str):
             self._membership.add(entry)
         elif (request.name, entry) not in self._refused:
@@ -119,29 +138,32 @@ class Coordinator:
         paused_s, self._advanced_at = now - (self._advanced_at or now), now
         try:
             if self._is_elected and paused_s > self._settings.timeouts.heartbeat_s:
-                self.is_over = True  # The others have given up on this node, so what it sees is out of date.
+                # The others have given up on this node, so what it sees is out of date.
+                self._move_term(TermPhase.OVER)
             elif self._failure:
                 self._await_last_upload(*self._failure, now)
             else:
                 self._advance(now)
         except Deposed as error:
-            self.is_over, self.ending = self._is_elected, None if self._is_elected else p.End.of(error)
+            if self._is_elected:
+                self._move_term(TermPhase.OVER)
+            self.ending = None if self._is_elected else p.End.of(error)
         except OutlastError as error:
             self._failure = self._failure or (error, now + _LAST_UPLOAD_S)
+            self._move_term(TermPhase.FAILING)
             self._wake()
-        self._recorder.tell(self._membership)
+        self._recorder.broadcast(self._membership)
 
     def may_close(self) -> bool:
         """Asked once this node's own ranks have left. From then on, plans are for the next coordinator."""
-        own, generations = self._membership.own, self._generations
-        if not (own and own.leaving) or generations.snapshots.uploading_step is not None:
+        own, core = self._membership.own, self._core
+        if not (own and own.leaving) or core.snapshots.uploading_step is not None:
             return False
         if not (self._is_elected and self._membership.usable):
-            generations.loop.regroup_soon()
-            return not generations.loop.ranks or generations.is_holding
-        generations.is_handing_over = True
-        generations.loop.regroup_soon()
-        return not generations.loop.is_running or system.now() >= own.waits_until
+            core.apply(inputs.InterruptSoon())
+            return core.has_saved_all
+        self._move_term(TermPhase.HANDING_OVER)
+        return not core.state.is_running or system.now() >= own.waits_until
 
     def close(self, end: p.End, timeout_s: float) -> None:
         """This node exits. The run ends with it, unless other nodes can go on."""
@@ -155,130 +177,150 @@ class Coordinator:
         self._maintenance.progress, self._reporter.metrics.job = self._monitor.progress, None
         # The others should find the journal written, but must hear from us before they give up on us.
         self._maintenance.close(min(timeout_s, self._settings.timeouts.heartbeat_s / 2))
-        self._recorder.tell(self._membership)
+        self._recorder.broadcast(self._membership)
         if self.ending:
-            self._membership.tell(others, end)
+            self._membership.broadcast(others, end)
         self._membership.close()
         self._maintenance.close(max(0, deadline - system.now()))
 
     def vacate(self) -> None:
-        """This node stays in the job."""
+        """The term is over, and this node stays in the job."""
         self._reporter.metrics.job = None
         self._maintenance.close(0)
         self._membership.close(0)
 
     def _advance(self, now: float) -> None:
-        lifecycle, commands = self._lifecycle, self._commands
-        for member, news in self._membership.news(now):
-            self._receive(member, news, now)
+        core, lifecycle = self._core, self._lifecycle
+        for member, message in self._membership.receive(now):
+            self._receive(member, message, now)
         if not lifecycle.has_taken_over and self._membership.own:
             lifecycle.take_over(now)
-        may_act = lifecycle.has_taken_over and not self._resigning
-        may_plan = may_act and not commands.is_winding_down
-        if may_plan:
+        if core.state.may_plan:
             lifecycle.refuse_mismatches(now)
             self._fault_handler.advance(now)
-        self._generations.advance(now, may_plan=may_plan)
-        if may_act and not commands.is_stopping:
+        self._effects.report_completed(core)
+        core.advance(now)
+        if core.state.may_act and core.state.goal is Goal.CONTINUE:
             self._rounds.advance(now)
-        if now >= self._next_look:
-            self._next_look = now + self._settings.monitor_interval_s
-            self._look(now, may_act)
-        if may_act and commands.is_stopping:
-            self.ending = commands.advance_stop(now)
-        elif may_act and self._rounds.is_complete and not self._is_uploading_last(now):
-            is_early = self._rounds.uses_trainer and not self._generations.has_finished
-            self.ending = p.End(
-                ExitCode.OK, "the script exited before its loop had ended" if is_early else ""
-            )
+        if now >= self._next_check:
+            self._next_check = now + self._settings.monitor_interval_s
+            self._check(now)
+        if not core.state.may_act:
+            return
+        if core.state.goal is not Goal.CONTINUE:
+            self.ending = self._commands.advance_stop(now)
+        elif self._rounds.is_complete and not self._is_uploading_last(now):
+            is_early = self._rounds.uses_trainer and core.state.job is not JobPhase.FINISHED
+            reason = "the script exited before its loop had ended" if is_early else ""
+            self.ending = p.End(ExitCode.OK, reason)
 
     def _is_uploading_last(self, now: float) -> bool:
-        """A script that exits in the middle of its loop may leave a snapshot on its way."""
-        since = self._generations.snapshots.uploading_since
+        """A script that exits in the middle of its loop may leave an upload under way."""
+        since = self._core.snapshots.uploading_since
         return since is not None and now - since < self._settings.timeouts.save_s
 
-    def _receive(self, member: Member, news: p.FromNode | Gone, now: float) -> None:
-        match news:
+    def _receive(self, member: Member, message: p.FromNode | Gone, now: float) -> None:
+        match message:
             case p.Join():
                 self._lifecycle.join(member)
             case p.Leaving():
-                self._lifecycle.leave(member, news, now)
+                self._lifecycle.leave(member, message, now)
             case Gone():
-                self._lifecycle.gone(member, news.why, now)
+                self._lifecycle.gone(member, message.why, now)
             case p.NodeStatus():
-                member.status = news
+                member.status = message
             case p.LogEvent():
-                self.store(news.event)
+                self.store(message.event)
             case p.Stored() | p.UploadFailed():
-                self._generations.snapshots.hear(member, news, now)
+                self._core.receive_upload(member, message, now)
             case p.StorageWorks() if self._step_down:
                 self._step_down.storage_works_elsewhere(now)
             case p.Idle():
-                member.state, member.store_port = NodeState.IDLE, news.store_port
+                member.state, member.store_port = NodeState.IDLE, message.store_port
             case _ if member.state is not NodeState.RUNNING:
                 pass  # From ranks that have been halted since.
-            case p.RankMessage() | p.Failed() | p.Done() if not 0 <= news.number < member.size:
+            case p.RankMessage() | p.Failed() | p.Done() if not 0 <= message.number < member.size:
                 member.channel.is_open = False
             case p.RankMessage():
-                self._generations.receive(member.ranks[news.number], news.message, now)
-            case p.Failed() if self._commands.is_winding_down:
-                member.ranks[news.number].has_failed = True
+                if isinstance(message.message, Hello):
+                    self._warn_of_early_collective(message.message)
+                self._core.receive(member.ranks[message.number], message.message, now)
+            case p.Failed() if self._core.state.goal is Goal.EXIT:
+                member.ranks[message.number].has_failed = True
             case p.Failed():
-                self._fault_handler.rank_failed(member.ranks[news.number], news.fault, now)
+                self._fault_handler.rank_failed(member.ranks[message.number], message.fault, now)
             case p.Done():
-                member.ranks[news.number].is_done = True
-                self._generations.loop.lose(member.ranks[news.number], left_at=news.step)
+                member.ranks[message.number].is_done = True
+                self._core.apply(
+                    inputs.RankExited(member.ranks[message.number], message.step, member.is_active)
+                )
             case p.End():
-                self._lifecycle.hear_fatal(member, news, now)
+                self._lifecycle.handle_fatal(member, message, now)
 
-    def _look(self, now: float, may_act: bool) -> None:
+    def _check(self, now: float) -> None:
+        """The work that is done once in each monitor interval."""
         self._maintenance.check()
         self._maintenance.progress = self._monitor.progress
-        self._monitor.tell(now)
+        self._monitor.broadcast(now)
         self._reporter.metrics.job = self._monitor.figures
-        if self._resigning:
-            self.is_over = self._resigning.done()
-        if not may_act:
+        if self._resignation and self._resignation.done():
+            self._move_term(TermPhase.OVER)
+        if not self._core.state.may_act:
             return
         self._lifecycle.release_leaving(now)
         self._lifecycle.deactivate_unreachable(now)
-        self._commands.hear(self._maintenance.requests(), self._monitor.step, self._monitor.why_not_save)
-        if not self._commands.is_stopping:
+        self._commands.receive(self._maintenance.requests(), self._monitor.step, self._monitor.why_not_save)
+        goes_on = self._core.state.goal is Goal.CONTINUE
+        if goes_on:
             self._rounds.consider_growing(now)
-        self._monitor.look(now, needs_nodes=not self._commands.is_stopping)
+        self._monitor.check(now, needs_nodes=goes_on)
         if self._step_down:
-            self._review(self._step_down, now)
+            self._consider_stepping_down(self._step_down, now)
 
-    def _review(self, step_down: StepDownPolicy, now: float) -> None:
+    def _consider_stepping_down(self, policy: StepDownPolicy, now: float) -> None:
         # If this loop gets stuck, its heartbeat must not keep the others from electing another.
         self._maintenance.beats_until = now + self._settings.timeouts.heartbeat_s
-        failing = step_down.without_storage(now)
+        failing = policy.without_storage(now)
         if any(member.is_own for member in failing):
             self._reporter.warn("this node cannot write to storage while the others can, so it sits out")
-            self.is_over = self.cannot_write = True
+            self.cannot_write = True
+            self._move_term(TermPhase.OVER)
         elif failing:
             self._lifecycle.send_aside(failing[0], now)
-        elif better := step_down.better_coordinator(self._monitor.is_short_of_nodes, now):
+        elif better := policy.better_coordinator(self._monitor.is_short_of_nodes, now):
             self._resign(f"too few nodes can reach it, and enough can reach {better.name}", better.id)
             self._run_state.set_nodes(())  # Its successor should not wait for the nodes on this side.
-            self._resigning = self._committer.journal()
+            self._resignation = self._committer.journal()
+            self._move_term(TermPhase.RESIGNING)
+
+    def _move_term(self, phase: TermPhase) -> None:
+        self._core.apply(inputs.TermMoved(phase))
 
     def _resign(self, why: str, successor: str = "") -> None:
         self._recorder.emit("resigned", self._monitor.step, node=self._me.name, reason=why)
-        self._run_state.resign(
-            successor, keeps_ranks=self._rounds.is_under_way and not self._rounds.is_broken
-        )
+        keeps_ranks = self._rounds.is_under_way and not self._core.state.must_restart
+        self._run_state.resign(successor, keeps_ranks)
 
     def _await_last_upload(self, error: OutlastError, deadline: float, now: float) -> None:
-        snapshots = self._generations.snapshots
-        if snapshots.uploading_step is None or now >= deadline or isinstance(error, StorageError):
+        if self._core.snapshots.uploading_step is None or now >= deadline or isinstance(error, StorageError):
             self.ending = p.End.of(error)
             return
-        for member, news in self._membership.news(now):
-            if isinstance(news, p.Stored | p.LogEvent):
-                self._receive(member, news, now)
-        snapshots.just_ended(now)
-        self._monitor.tell(now)
+        for member, message in self._membership.receive(now):
+            if isinstance(message, p.Stored | p.LogEvent):
+                self._receive(member, message, now)
+        self._effects.report_completed(self._core)
+        self._monitor.broadcast(now)
+
+    def _warn_of_early_collective(self, hello: Hello) -> None:
+        state = self._core.state
+        has_peers = self._settings.ranks > 1 or self._settings.pool.max_nodes > 1
+        is_first = not (state.plan or state.restart_together)
+        if hello.restart_together and hello.can_abandon_step and has_peers and is_first:
+            message = (
+                "the script used a collective before its loop, so a rank cannot be replaced alone: "
+                "a crash will restart all ranks from the last checkpoint"
+            )
+            self._recorder.emit("warning", self._core.planner.step, message=message)
 
     def _warn_of_unsaved_steps(self, end: p.End) -> None:
         saved, step = self._run.confirmed.checkpoints, self._monitor.step

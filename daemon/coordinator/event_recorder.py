@@ -24,8 +24,8 @@ class EventRecorder:
         self._untold.append(event)
         self._wake()
 
-    def tell(self, membership: Membership) -> None:
+    def broadcast(self, membership: Membership) -> None:
         while self._untold:
-            membership.tell(
+            membership.broadcast(
                 [each for each in membership.members if not each.is_own], LogEvent(self._untold.popleft())
             )

@@ -1,10 +1,11 @@
 """What is done when a rank or a node fails: go on beside it, replace it, shut it out, or restart all."""
 
 from ...ops.ipc.messages import Fault
+from ..control import inputs
+from ..control.core import ControlCore
 from ..control.fault_policy import RESTART_BACKOFF
 from ..control.run_state import RunState
 from ..health.peer_errors import blames_a_peer
-from .generations import Generations
 from .members import Member, RemoteRank
 from .membership import Membership
 from .quarantine import FAILURES_TO_SHUT_OUT, FailureTracker
@@ -16,11 +17,11 @@ _FAILED_STARTS_BEFORE_RESTART = 3
 
 class FaultHandler:
     def __init__(
-        self, membership: Membership, generations: Generations, rounds: Rounds, run_state: RunState
+        self, membership: Membership, core: ControlCore[Member], rounds: Rounds, run_state: RunState
     ) -> None:
-        self._membership, self._generations, self._rounds, self._run_state = (
+        self._membership, self._core, self._rounds, self._run_state = (
             membership,
-            generations,
+            core,
             rounds,
             run_state,
         )
@@ -40,15 +41,15 @@ class FaultHandler:
                 self.rank_failed(rank, fault, now)
 
     def rank_failed(self, rank: RemoteRank, fault: Fault, now: float) -> None:
-        member, rank.has_failed = rank.member, True
+        member, rank.has_failed = rank.node, True
         if self._early is not None:
             self._early.append((rank, fault))
-            self._generations.loop.lose(rank)
+            self._core.apply(inputs.RankLost(rank))
         elif member.leaving or self._is_being_left():
-            self._generations.loop.lose(rank)
+            self._core.apply(inputs.RankLost(rank))
         elif not member.is_active:
             self._spare_failed(rank, fault)
-        elif blames_a_peer(fault) and not self._generations.ranks_can_start_alone and self._living():
+        elif blames_a_peer(fault) and not self._core.state.ranks_can_start_alone and self._living():
             self._peer_error = self._peer_error or (rank, fault, now + _WAIT_FOR_ROOT_CAUSE_S)
         elif blames_a_peer(fault) and self._peer_error and self._membership.members == [member]:
             self._recover(*self._peer_error[:2], now)
@@ -58,19 +59,19 @@ class FaultHandler:
     def node_lost(
         self, name: str, why: str, step: int, was_training: bool, last_seen: float | None = None
     ) -> None:
-        moment = (self._rounds.restarts, self._generations.planner.generation)
+        moment = (self._rounds.restarts, self._core.planner.generation)
         is_first, self._last_loss = self._last_loss != moment, moment
         fault = Fault(kind="node_lost", step=step + 1, node=name, message=f"node {name} {why}")
         self._run_state.fault(fault, spend=is_first and was_training, last_seen=last_seen)
 
     def go_on_without(self, member: Member, now: float) -> None:
         was_needed = member.is_active and bool(member.ranks) and not member.is_done and self._early is None
-        self._generations.lose_node(member)
+        self._core.lose_node(member, member.ranks)
         if member.is_active:
             self._membership.deactivate(member)
         if (
             was_needed
-            and not self._generations.ranks_can_start_alone
+            and not self._core.state.ranks_can_start_alone
             and not self._is_saving_to_restart(member)
         ):
             self._rounds.restart(now)
@@ -82,29 +83,29 @@ class FaultHandler:
             self._recover(*self._peer_error[:2], now)
 
     def _is_current(self, rank: RemoteRank) -> bool:
-        return rank in rank.member.ranks and rank.member in self._membership.members
+        return rank in rank.node.ranks and rank.node in self._membership.members
 
     def _is_being_left(self) -> bool:
         """The ranks cannot go on without a node that is leaving, so their failures are no news."""
-        return self._rounds.is_broken and any(member.leaving for member in self._membership.active)
+        return self._core.state.must_restart and any(member.leaving for member in self._membership.active)
 
     def _holds_the_only_state(self, failed: RemoteRank) -> bool:
-        loop = self._generations.loop
-        holders = {rank.member for rank in loop.planned if rank in loop.ranks and rank is not failed}
-        return holders == {failed.member} and self._generations.ranks_can_start_alone
+        state = self._core.state
+        holders = {rank.node for rank in state.generation.ranks if rank in state.ranks and rank is not failed}
+        return holders == {failed.node} and state.ranks_can_start_alone
 
     def _is_saving_to_restart(self, member: Member) -> bool:
-        return bool(member.leaving and self._generations.loop.has_met)
+        return bool(member.leaving and self._core.state.has_met)
 
     def _living(self) -> set[RemoteRank]:
         return {rank for member in self._membership.active for rank in member.ranks if rank.is_alive}
 
     def _spare_failed(self, rank: RemoteRank, fault: Fault) -> None:
         """This is no fault of the job, which does not depend on the node."""
-        member = rank.member
+        member = rank.node
         member.failed_starts += 1
         message = f"on a node that is not training, {fault.message}"
-        step = self._generations.planner.step
+        step = self._core.planner.step
         self._run_state.emit("warning", step, node=member.name, message=message, traceback=fault.traceback)
         if member.failed_starts >= FAILURES_TO_SHUT_OUT * member.size:
             self._shut_out(member, fault)
@@ -113,8 +114,8 @@ class FaultHandler:
 
     def _recover(self, rank: RemoteRank, fault: Fault, now: float) -> None:
         self._peer_error = None
-        member, generations = rank.member, self._generations
-        generation = generations.planner.generation
+        member, core = rank.node, self._core
+        generation = core.planner.generation
         is_new = not (self._last_fault[0] == generation and rank in self._last_fault[1])
         if is_new:
             self._last_fault = (generation, self._living())
@@ -134,8 +135,8 @@ class FaultHandler:
 
         wait_s = RESTART_BACKOFF.delay_s(self._failures.repeats)
         # A replacement that cannot get as far as the loop may need its peers to start with it.
-        member.failed_starts = 0 if rank in generations.loop.ranks else member.failed_starts + is_new
-        if generations.ranks_can_start_alone and member.failed_starts < _FAILED_STARTS_BEFORE_RESTART:
+        member.failed_starts = 0 if rank in core.state.ranks else member.failed_starts + is_new
+        if core.state.ranks_can_start_alone and member.failed_starts < _FAILED_STARTS_BEFORE_RESTART:
             self._rounds.replace(rank, wait_s)
         else:
             self._rounds.restart(now + wait_s)
@@ -147,6 +148,4 @@ class FaultHandler:
             f"node {member.name} keeps failing while the others do not, so it gets no more work until its "
             f"agent is restarted. The last fault: {last.message}"
         )
-        self._run_state.emit(
-            "node_shut_out", self._generations.planner.step, node=member.name, message=message
-        )
+        self._run_state.emit("node_shut_out", self._core.planner.step, node=member.name, message=message)

@@ -5,11 +5,13 @@ from msgspec.structs import replace
 from ...ops.schema.stored import micro_size_at
 from ...ops.telemetry.figures import JobFigures, State
 from ...storage.run.heartbeat import Progress
+from ..control.core import ControlCore
+from ..control.job_state import JobPhase
 from ..control.run_state import RunState
 from ..net.protocol import JobStatus, ReportHang
 from ..settings import Settings
 from .deadlock import find_deadlock
-from .generations import Generations
+from .members import Member
 from .membership import Membership
 from .rounds import Rounds
 
@@ -31,11 +33,11 @@ class JobMonitor:
         settings: Settings,
         run_state: RunState,
         membership: Membership,
-        generations: Generations,
+        core: ControlCore[Member],
         rounds: Rounds,
     ) -> None:
         self._settings, self._run_state, self._membership = settings, run_state, membership
-        self._generations, self._rounds = generations, rounds
+        self._core, self._rounds = core, rounds
         self._next_status = 0.0
         # A successor goes on from what it was told, so to show more would make the counters fall.
         self._told = run_state.goodput.tally
@@ -47,14 +49,14 @@ class JobMonitor:
     def step(self) -> int:
         """Finished updates. For an unchanged script, optimizer steps since it was last started."""
         if self._rounds.uses_trainer:
-            return self._generations.planner.step
+            return self._core.planner.step
         return min((member.status.step for member in self._membership.active), default=0)
 
     @property
     def progress(self) -> Progress:
         active = self._membership.active
         world_size = sum(member.size for member in active)
-        progress = self._generations.planner.progress(world_size) if self._rounds.uses_trainer else None
+        progress = self._core.planner.progress(world_size) if self._rounds.uses_trainer else None
         return replace(
             progress or Progress(self.step, world_size=world_size),
             nodes=len(active),
@@ -65,7 +67,7 @@ class JobMonitor:
 
     @property
     def figures(self) -> JobFigures:
-        run_state, planner, progress = self._run_state, self._generations.planner, self.progress
+        run_state, planner, progress = self._run_state, self._core.planner, self.progress
         record, saved = run_state.run.record, run_state.run.confirmed.checkpoints
         micro_size = run_state.hello and run_state.hello.micro_size
         return JobFigures(
@@ -89,7 +91,7 @@ class JobMonitor:
             skipped_samples=sum(skip.end - skip.start for skip in record.skips),
             micro_size=micro_size and micro_size_at(progress.step + 1, micro_size, record.splits),
             checkpoint=saved[-1] if saved else None,
-            slowdowns=dict(self._generations.stragglers.slowdowns),
+            slowdowns=dict(self._core.stragglers.slowdowns),
             tally=self._told,
         )
 
@@ -103,17 +105,17 @@ class JobMonitor:
 
     @property
     def is_short_of_nodes(self) -> bool:
-        is_idle = self._generations.is_holding or not self._rounds.is_under_way
+        is_idle = self._core.state.job is JobPhase.HOLDING or not self._rounds.is_under_way
         return is_idle and not self._membership.choose_from(self._membership.usable)
 
-    def tell(self, now: float) -> None:
-        members, generations, all_present = self._membership.members, self._generations, self._all_present
+    def broadcast(self, now: float) -> None:
+        members, core, all_present = self._membership.members, self._core, self._all_present
         job_status = JobStatus(
             progress=self.progress,
             uses_trainer=self._rounds.uses_trainer,
             all_present=all_present,
         )
-        is_training = generations.is_training if job_status.uses_trainer else all_present
+        is_training = core.state.job is JobPhase.TRAINING if job_status.uses_trainer else all_present
         is_due = now >= self._next_status
         if is_due:
             self._next_status = now + self._settings.timeouts.status_s
@@ -123,7 +125,7 @@ class JobMonitor:
             if is_due or member.is_own:
                 member.send(replace(job_status, is_training=is_training and member.is_active))
 
-    def look(self, now: float, needs_nodes: bool) -> None:
+    def check(self, now: float, needs_nodes: bool) -> None:
         self._break_deadlock(now)
         pool, nodes = self._settings.pool, len(self._membership.usable)
         waiting_with = nodes if needs_nodes and self.is_short_of_nodes else 0
@@ -147,7 +149,7 @@ class JobMonitor:
     def _track_goodput(self) -> None:
         goodput, step = self._run_state.goodput, self.step
         # A Trainer's ranks report each step. Those of an unchanged script are only seen from outside.
-        is_seen = not self._rounds.uses_trainer and self._all_present and not self._rounds.is_broken
+        is_seen = not self._rounds.uses_trainer and self._all_present and not self._core.state.must_restart
         if is_seen and step > self._seen_step:
             goodput.resume()
             goodput.progressed(step - self._seen_step)

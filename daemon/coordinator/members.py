@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ...ops.ipc.messages import ToRank
+from ..control.effects import RankId
 from ..net.message_socket import MessageSocket
-from ..net.protocol import Join, Leaving, NodeStatus, SendToRank, ToNode
+from ..net.protocol import Join, Leaving, NodeStatus, ToNode
 
 
 class NodeState(Enum):
@@ -15,20 +15,13 @@ class NodeState(Enum):
 
 
 @dataclass(eq=False)
-class RemoteRank:
-    """One process. Its replacement is another of these."""
-
-    member: "Member"
-    number: int
+class RemoteRank(RankId["Member"]):
     is_done: bool = False
     has_failed: bool = False
 
     @property
     def is_alive(self) -> bool:
         return not (self.is_done or self.has_failed)
-
-    def send(self, message: ToRank) -> None:
-        self.member.send(SendToRank(self.number, message))
 
 
 class Member:

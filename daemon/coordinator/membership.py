@@ -78,7 +78,7 @@ class Membership:
     def record_placement(self) -> None:
         self._run_state.set_nodes(tuple(member.peer for member in self.active if not member.leaving))
 
-    def news(self, now: float) -> Iterator[tuple[Member, FromNode | Gone]]:
+    def receive(self, now: float) -> Iterator[tuple[Member, FromNode | Gone]]:
         timeout_s = self._settings.timeouts.heartbeat_s
         for channel in self.channels:
             for message in channel.receive() if channel in self._members else ():
@@ -96,7 +96,7 @@ class Membership:
                 )
         if self._peers_changed:
             self._peers_changed = False
-            self.tell(self.members, Peers(tuple(member.peer for member in self.members)))
+            self.broadcast(self.members, Peers(tuple(member.peer for member in self.members)))
 
     def dismiss(self, member: Member, last: ToNode) -> None:
         """Its line stays until the node has read this and closed it."""
@@ -119,7 +119,7 @@ class Membership:
             member.is_cut_off = member in cut_off
         return newly
 
-    def tell(self, members: Iterable[Member], message: ToNode) -> None:
+    def broadcast(self, members: Iterable[Member], message: ToNode) -> None:
         for member in members:
             member.send(message)
 

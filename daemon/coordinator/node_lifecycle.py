@@ -2,12 +2,15 @@
 
 from ...ops.errors import ExitCode, OutlastError
 from ...storage.run.record import Peer
+from ..control import inputs
+from ..control.core import ControlCore
+from ..control.inputs import TermPhase
+from ..control.job_state import JobPhase
 from ..control.run_state import RunState
 from ..net.addresses import format_address
 from ..net.protocol import End, Kill, Leaving, SitOut, Welcome
 from ..settings import Settings
 from .fault_handler import FaultHandler
-from .generations import Generations
 from .members import Member, NodeState
 from .membership import Membership
 from .rounds import Rounds
@@ -20,23 +23,26 @@ class NodeLifecycle:
         settings: Settings,
         run_state: RunState,
         membership: Membership,
-        generations: Generations,
+        core: ControlCore[Member],
         rounds: Rounds,
         fault_handler: FaultHandler,
         takeover: Takeover,
     ) -> None:
         self._settings, self._run_state, self._membership = settings, run_state, membership
-        self._generations, self._rounds, self._fault_handler = generations, rounds, fault_handler
+        self._core, self._rounds, self._fault_handler = core, rounds, fault_handler
         self._takeover = takeover
-        self.has_taken_over = False
+
+    @property
+    def has_taken_over(self) -> bool:
+        return self._core.state.term is not TermPhase.TAKING_OVER
 
     def join(self, member: Member) -> None:
-        join, generations = member.join, self._generations
+        join, core = member.join, self._core
         member.send(Welcome(self._run_state.run.record.run_id))
         self._rounds.restarts = max(self._rounds.restarts, join.restarts)
         member.place = self._takeover.place_of(member.peer)
         if member.is_active:
-            generations.planner.take_over_at(join.step)
+            core.planner.take_over_at(join.step)
         if self.has_taken_over:
             self._keep_ranks_that_can_go_on([member])
         if member.is_active or not member.peer.port:
@@ -54,7 +60,7 @@ class NodeLifecycle:
             self._count_as_lost(peer)
         if not self._takeover.is_over:
             return
-        self.has_taken_over = True
+        self._core.apply(inputs.TermMoved(TermPhase.ACTIVE))
         membership, earlier = self._membership, self._run_state.run.earlier
         active = membership.active
         membership.record_placement()
@@ -64,53 +70,60 @@ class NodeLifecycle:
         if all(member.join.can_go_on for member in active):
             self._keep_ranks_that_can_go_on(membership.members)
         elif earlier.keeps_ranks and len(active) == len(earlier.nodes) and all(each.ranks for each in active):
-            self._generations.has_finished = all(member.join.has_left_loop for member in active)
-            self._generations.must_save_and_hold = any(each.leaving and not each.is_done for each in active)
+            if all(member.join.has_left_loop for member in active):
+                self._core.apply(inputs.LoopFinished())
+            if any(member.leaving and not member.is_done for member in active):
+                self._core.apply(inputs.RestartNeeded())
         else:
             self._rounds.restarts += not self._rounds.is_under_way  # They were halted for this restart.
             self._rounds.restart(now)
         self._fault_handler.begin(now)
 
     def leave(self, member: Member, leaving: Leaving, now: float) -> None:
-        generations = self._generations
+        core = self._core
         member.leaving, member.waits_until = leaving, now + leaving.patience_s
         if leaving.exit_code == ExitCode.PREEMPTED and not leaving.is_repeat:
-            self._run_state.preempted(generations.planner.step, leaving.reason, member.name)
+            self._run_state.preempted(core.planner.step, leaving.reason, member.name)
         if not member.is_active:
             return
         self._run_state.goodput.lose_time_to(
             "preempted" if leaving.exit_code == ExitCode.PREEMPTED else "shutdown"
         )
         self._membership.record_placement()
-        generations.loop.regroup(leaving.step)
-        needs_restart = not generations.ranks_can_start_alone and bool(member.ranks) and not leaving.was_done
-        generations.must_save_and_hold |= needs_restart and self.has_taken_over
+        core.apply(inputs.Interrupt(leaving.step))
+        needs_restart = not core.state.ranks_can_start_alone and bool(member.ranks) and not leaving.was_done
+        if needs_restart and self.has_taken_over:
+            core.apply(inputs.RestartNeeded())
 
     def release_leaving(self, now: float) -> None:
         """Lets a spare go at once, and a seated node when it can wait no longer."""
-        generations = self._generations
-        loop = generations.loop
+        core = self._core
         for member in self._membership.members:
-            ranks = [rank for rank in member.ranks if rank in loop.ranks]
+            state = core.state
+            ranks = [rank for rank in member.ranks if rank in state.ranks]
             is_late = now >= member.waits_until
             if not (member.leaving and ranks):
                 continue
-            others_hold_state = generations.ranks_can_start_alone and any(
-                rank in loop.ranks and rank.member.is_usable for rank in loop.planned
+            others_hold_state = core.state.ranks_can_start_alone and any(
+                rank in state.ranks and rank.node.is_usable for rank in state.generation.ranks
             )
             if others_hold_state and (is_late or not member.is_active):
-                generations.release(member)
+                core.release(member.ranks)
             if is_late:
-                self._end_those_that_hold_it_up(member, others_hold_state)
+                self._kill_busy_ranks(member, others_hold_state)
 
     def gone(self, member: Member, why: str, now: float) -> None:
-        generations = self._generations
+        core = self._core
         if member.is_active and not member.leaving:
             has_trained = (
-                generations.is_training or bool(generations.loop.first_ready) or member.status.step > 0
+                core.state.job is JobPhase.TRAINING
+                or bool(core.state.generation.first_ready)
+                or member.status.step > 0
             )
-            step = generations.planner.step if self._rounds.uses_trainer else member.status.step
-            self._fault_handler.node_lost(member.name, why, step, has_trained and not generations.is_holding)
+            step = core.planner.step if self._rounds.uses_trainer else member.status.step
+            self._fault_handler.node_lost(
+                member.name, why, step, has_trained and core.state.job is not JobPhase.HOLDING
+            )
         else:
             self._emit("node_left", member)
         self._fault_handler.go_on_without(member, now)
@@ -121,21 +134,19 @@ class NodeLifecycle:
             if not member.is_active:
                 self._emit("warning", member, message=f"node {member.name} {why}")
                 continue
-            self._fault_handler.node_lost(
-                member.name, why, self._generations.planner.step, was_training=False
-            )
-            if self._generations.ranks_can_start_alone:
+            self._fault_handler.node_lost(member.name, why, self._core.planner.step, was_training=False)
+            if self._core.state.ranks_can_start_alone:
                 # Its ranks wait as a spare's do. They may hold the only state.
                 self._membership.deactivate(member)
-                self._generations.loop.has_changed = True
-                self._generations.loop.regroup()
+                self._core.apply(inputs.NodesChanged())
+                self._core.apply(inputs.Interrupt())
             else:
                 self._fault_handler.go_on_without(member, now)
 
     def send_aside(self, member: Member, now: float) -> None:
         self._membership.dismiss(member, SitOut())
         why = "cannot write to storage while the others can, so it sits out until it can"
-        self._fault_handler.node_lost(member.name, why, self._generations.planner.step, was_training=False)
+        self._fault_handler.node_lost(member.name, why, self._core.planner.step, was_training=False)
         self._fault_handler.go_on_without(member, now)
 
     def refuse(self, member: Member, error: OutlastError, now: float) -> None:
@@ -143,33 +154,33 @@ class NodeLifecycle:
         self._membership.dismiss(member, End.of(error))
         self._fault_handler.go_on_without(member, now)
 
-    def hear_fatal(self, member: Member, end: End, now: float) -> None:
+    def handle_fatal(self, member: Member, end: End, now: float) -> None:
         """An error that no restart mends ends the job, unless it may be this node's own mistake."""
         error, others = end.as_error(), [each for each in self._membership.usable if each is not member]
         assert error
         is_odd = any(each.join.arguments_digest != member.join.arguments_digest for each in others)
-        if not member.is_active or (is_odd and not self._generations.loop.has_met):
+        if not member.is_active or (is_odd and not self._core.state.has_met):
             return self.refuse(member, error, now)
         raise type(error)(f"on node {member.name}, {error}") if others else error
 
     def refuse_mismatches(self, now: float) -> None:
         """If no node fits the run, it is the job that is wrong."""
-        loop = self._generations.loop
-        for member, error in list(loop.mismatches.items()):
-            if all(each in loop.mismatches for each in self._membership.active) and member.is_active:
+        state, mismatches = self._core.state, self._core.admission.mismatches
+        for member, error in list(mismatches.items()):
+            if all(each in mismatches for each in self._membership.active) and member.is_active:
                 raise error
-            if loop.has_met or any(rank.member not in loop.mismatches for rank in loop.ranks):
+            if state.has_met or any(rank.node not in mismatches for rank in state.ranks):
                 return self.refuse(member, error, now)
 
     def _count_as_lost(self, peer: Peer) -> None:
-        planner, saved_step = self._generations.planner, self._run_state.saved_step
+        planner, saved_step = self._core.planner, self._run_state.saved_step
         step = max(planner.step, self._run_state.run.earlier_progress.step)
         # With no survivor the step is not known, so only a checkpoint tells such losses apart.
         if self._rounds.uses_trainer and not self._membership.active:
             step, was_training = saved_step or 0, True
         else:
             was_training = step > (saved_step or 0)
-        self._generations.loop.has_changed = True
+        self._core.apply(inputs.NodesChanged())
         why, last_seen = (
             "did not come back to the new coordinator",
             self._run_state.run.earlier_progress.tally.time,
@@ -177,29 +188,28 @@ class NodeLifecycle:
         self._fault_handler.node_lost(peer.name, why, step, was_training, last_seen)
 
     def _keep_ranks_that_can_go_on(self, members: list[Member]) -> None:
-        generations = self._generations
+        core = self._core
         able = [member for member in members if member.state is NodeState.RUNNING and member.join.can_go_on]
         # Such ranks show that the script can start on one node while others train.
         if any(member.is_active or not self._rounds.is_under_way for member in able):
-            generations.loop.has_met = generations.loop.has_changed = True
+            core.apply(inputs.RanksMet())
+            core.apply(inputs.NodesChanged())
         for member in members:
-            if not (member in able and generations.ranks_can_start_alone):
+            if not (member in able and core.state.ranks_can_start_alone):
                 self._rounds.halt(member)
 
-    def _end_those_that_hold_it_up(self, member: Member, others_hold_state: bool) -> None:
-        generations = self._generations
-        loop = generations.loop
+    def _kill_busy_ranks(self, member: Member, others_hold_state: bool) -> None:
+        core, state = self._core, self._core.state
         # Once the last save is under way, a slow rank is needed for it.
-        is_saving = bool(generations.plan and generations.plan.exit_code and loop.planned)
+        is_saving = bool(state.plan and state.plan.exit_code and state.generation.ranks)
         if not is_saving:
-            loop.regroup()
-        can_save = others_hold_state or any(ready and ready.position for ready in loop.ranks.values())
+            core.apply(inputs.Interrupt())
+        can_save = others_hold_state or any(ready and ready.position for ready in state.ranks.values())
         for rank in member.ranks:
-            is_busy = loop.ranks.get(rank, True) is None
-            if is_busy and (rank.number in member.status.frozen if is_saving else can_save):
+            if state.is_busy(rank) and (rank.number in member.status.frozen if is_saving else can_save):
                 rank.has_failed = True
                 member.send(Kill(rank.number))
-                loop.lose(rank)
+                core.apply(inputs.RankLost(rank))
 
     def _emit(self, kind: str, member: Member, **details: object) -> None:
-        self._run_state.emit(kind, self._generations.planner.step, node=member.name, **details)
+        self._run_state.emit(kind, self._core.planner.step, node=member.name, **details)

@@ -1,64 +1,52 @@
-"""Carries out what an operator has asked for through storage: a save, a rollback or a stop."""
+"""Passes an operator's requests to the control core, and carries a stop through to the nodes' exit."""
 
 from collections.abc import Iterable
 
 from ...ops.errors import ExitCode
 from ...storage.run.requests import Request
-from ..control.operator_queue import OperatorQueue
+from ..control import inputs
+from ..control.core import ControlCore
+from ..control.inputs import Goal
+from ..control.job_state import JobPhase
 from ..control.run_state import STOPPED_BY_HAND, RunState
 from ..net.protocol import End, WindDown
-from .generations import Generations
+from .members import Member
 from .membership import Membership
 
 
 class OperatorCommands:
     def __init__(
-        self, run_state: RunState, membership: Membership, generations: Generations, grace_s: float
+        self, run_state: RunState, membership: Membership, core: ControlCore[Member], grace_s: float
     ) -> None:
-        self._run_state, self._queue = run_state, OperatorQueue(run_state)
-        self._waits_until: float | None = None
-        self._membership, self._generations, self._grace_s = membership, generations, grace_s
-        # Set once all is saved, and the ranks have been told to go.
-        self._deadline: float | None = None
+        self._run_state, self._membership, self._core, self._grace_s = run_state, membership, core, grace_s
+        # For the code after the loop to end, and then for the ranks to exit.
+        self._script_deadline: float | None = None
+        self._exit_deadline = 0.0
 
-    @property
-    def is_stopping(self) -> bool:
-        return self._queue.is_stopping
-
-    @property
-    def is_winding_down(self) -> bool:
-        return self._deadline is not None
-
-    def hear(self, requests: Iterable[Request], step: int, why_not_save: str) -> None:
-        queue, generations = self._queue, self._generations
+    def receive(self, requests: Iterable[Request], step: int, why_not_save: str) -> None:
         for request in requests:
-            if queue.take(request, step):
-                generations.loop.regroup()
-        queue.answer_saves(step, why_not_save)
-        generations.step_to_save, generations.is_stopping = queue.step_to_save, queue.is_stopping
+            self._core.request(request, step)
+        self._core.requests.answer_saves(step, why_not_save)
 
     def advance_stop(self, now: float) -> End | None:
-        membership, generations = self._membership, self._generations
-        loop = generations.loop
-        ranks = [rank for member in membership.members for rank in member.ranks]
-        if self._deadline is None and generations.has_finished and not loop.ranks:
+        membership, core, state = self._membership, self._core, self._core.state
+        if state.goal is Goal.STOP and state.job is JobPhase.FINISHED and not state.ranks:
             # The code after the loop may be writing the results.
-            self._waits_until = self._waits_until or now + self._grace_s
+            self._script_deadline = self._script_deadline or now + self._grace_s
             if all(member.is_done for member in membership.active):
                 return End(ExitCode.OK)
-            if now < self._waits_until:
+            if now < self._script_deadline:
                 return None
             message = "the code after the loop has not ended within --shutdown-timeout, so it is cut short"
-            self._run_state.emit("warning", generations.planner.step, message=message)
-        if self._deadline is None:
-            loop.regroup_soon()
-            if (
-                loop.ranks and not generations.is_holding
-            ) or generations.snapshots.uploading_step is not None:
+            self._run_state.emit("warning", core.planner.step, message=message)
+        if state.goal is Goal.STOP:
+            core.apply(inputs.InterruptSoon())
+            if not core.has_saved_all:
                 return None
-            self._deadline = now + self._grace_s
-            membership.tell(membership.members, WindDown())
-        for member in membership.members:
-            generations.release(member)
-        is_over = now >= self._deadline or not any(rank.is_alive for rank in ranks)
+            core.apply(inputs.GoalSet(Goal.EXIT))
+            self._exit_deadline = now + self._grace_s
+            membership.broadcast(membership.members, WindDown())
+        ranks = [rank for member in membership.members for rank in member.ranks]
+        core.release(ranks)
+        is_over = now >= self._exit_deadline or not any(rank.is_alive for rank in ranks)
         return End(ExitCode.OK, STOPPED_BY_HAND) if is_over else None

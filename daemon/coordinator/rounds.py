@@ -2,12 +2,15 @@
 
 from msgspec.structs import replace
 
+from ..control import inputs
+from ..control.core import ControlCore
+from ..control.job_state import JobPhase
 from ..control.run_state import RunState
 from ..net.protocol import Halt, Replace, Start
 from ..settings import Pool
-from .generations import Generations
 from .members import Member, NodeState, RemoteRank
 from .membership import Membership
+from .node_placement import is_complete
 
 # A node that is slow to start keeps those that came with it waiting for this many last calls at most.
 _LAST_CALLS_FOR_A_SLOW_START = 5
@@ -15,16 +18,16 @@ _LAST_CALLS_FOR_A_SLOW_START = 5
 
 class Rounds:
     def __init__(
-        self, pool: Pool, membership: Membership, generations: Generations, run_state: RunState
+        self, pool: Pool, membership: Membership, core: ControlCore[Member], run_state: RunState
     ) -> None:
         self.restarts = 0
         # Only the first round waits for further nodes.
         self.skips_last_call = False
         self.has_started = False
-        self._pool, self._membership, self._generations, self._run_state = (
+        self._pool, self._membership, self._core, self._run_state = (
             pool,
             membership,
-            generations,
+            core,
             run_state,
         )
         self._start_at = 0.0
@@ -36,14 +39,7 @@ class Rounds:
 
     @property
     def is_under_way(self) -> bool:
-        return self._generations.loop.has_met or any(
-            m.state is NodeState.RUNNING for m in self._membership.active
-        )
-
-    @property
-    def is_broken(self) -> bool:
-        """The nodes are changing under ranks that cannot live through that."""
-        return self._generations.must_save_and_hold
+        return self._core.state.has_met or any(m.state is NodeState.RUNNING for m in self._membership.active)
 
     @property
     def is_complete(self) -> bool:
@@ -51,7 +47,7 @@ class Rounds:
         return (
             any(each.is_usable for each in active)
             and all(each.is_done for each in active)
-            and not self.is_broken
+            and not self._core.state.must_restart
         )
 
     def restart(self, start_at: float) -> None:
@@ -60,13 +56,13 @@ class Rounds:
             self.restarts += 1
         for member in self._membership.members:
             self.halt(member)
-        self._generations.start_over()
+        self._core.start_over()
         self._start_at = start_at
 
     def halt(self, member: Member) -> None:
         if member.state is NodeState.RUNNING:
             for rank in member.ranks:
-                self._generations.loop.lose(rank)
+                self._core.apply(inputs.RankLost(rank))
             member.state, member.ranks, member.status = (
                 NodeState.HALTING,
                 [],
@@ -76,22 +72,22 @@ class Rounds:
 
     def replace(self, rank: RemoteRank, wait_s: float) -> None:
         self.restarts += 1
-        self._generations.loop.lose(rank)
-        rank.member.ranks[rank.number] = RemoteRank(rank.member, rank.number)
-        rank.member.send(Replace(rank.number, wait_s, self.restarts))
+        self._core.apply(inputs.RankLost(rank))
+        rank.node.ranks[rank.number] = RemoteRank(rank.node, rank.number)
+        rank.node.send(Replace(rank.number, wait_s, self.restarts))
 
     def advance(self, now: float) -> None:
-        generations = self._generations
-        if generations.ranks_can_start_alone:
+        core = self._core
+        if core.state.ranks_can_start_alone:
             self._start_late()
         elif not self.is_under_way:
             self._start_together(now)
-        elif self.is_broken:
+        elif self._core.state.must_restart:
             has_left = not any(
                 rank.is_alive for each in self._membership.active if each.leaving for rank in each.ranks
             )
-            loop = generations.loop
-            if has_left and (generations.is_holding or not (loop.has_met and loop.ranks)):
+            state = core.state
+            if has_left and (state.job is JobPhase.HOLDING or not (state.has_met and state.ranks)):
                 self.restart(now)
         else:
             for spare in self._membership.members:
@@ -99,11 +95,11 @@ class Rounds:
                     self.halt(spare)  # The loop has ended without it.
 
     def consider_growing(self, now: float) -> None:
-        generations, membership = self._generations, self._membership
+        core, membership = self._core, self._membership
         candidates = membership.usable
-        if generations.ranks_can_start_alone:
+        if core.state.ranks_can_start_alone:
             candidates = [
-                member for member in candidates if member.is_active or generations.is_complete(member)
+                member for member in candidates if member.is_active or is_complete(core.state, member)
             ]
         if all(member.is_active for member in membership.choose_from(candidates)) or not self.is_under_way:
             self._could_grow_since = None
@@ -112,9 +108,10 @@ class Rounds:
         is_patient = now - self._could_grow_since < _LAST_CALLS_FOR_A_SLOW_START * self._pool.last_call_s
         if is_patient and self._expects_more(candidates, now):
             return
-        if generations.loop.has_met:
-            generations.must_save_and_hold |= generations.loop.restart_together
-            generations.loop.regroup_soon()
+        if core.state.has_met:
+            if core.state.restart_together:
+                core.apply(inputs.RestartNeeded())
+            core.apply(inputs.InterruptSoon())
         elif not self.uses_trainer and all(
             rank.is_alive for each in membership.active for rank in each.ranks
         ):
@@ -124,7 +121,7 @@ class Rounds:
         is_full = self.is_under_way and bool(self._membership.choose_from(candidates))
         for member in candidates:
             if is_full and not member.is_active and not member.is_known_as_spare:
-                self._run_state.emit("spare", self._generations.planner.step, node=member.name)
+                self._run_state.emit("spare", self._core.planner.step, node=member.name)
             member.is_known_as_spare = is_full and not member.is_active
 
     def _expects_more(self, candidates: list[Member], now: float) -> bool:
@@ -143,7 +140,7 @@ class Rounds:
         if not self.skips_last_call and self._expects_more(usable, now):
             return
         chosen.sort(key=lambda member: member.join.node_rank or 0)
-        self._membership.place(chosen, self._generations.planner.step)
+        self._membership.place(chosen, self._core.planner.step)
         self.skips_last_call = True
         for place, member in enumerate(chosen):
             self._start(member, chosen[:place], chosen, chosen[0].store)

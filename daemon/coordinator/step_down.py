@@ -6,12 +6,12 @@ from ...ops.background import in_background
 from ...storage.backends.store import Store
 from ...storage.run.outsiders import Outsider, Outsiders
 from ...storage.run.record import Peer
-from ..control.committer import Committer
+from ..control.snapshots import Snapshots
+from ..control.storage_health import StorageHealth
 from ..net.protocol import TryStorage
 from ..settings import Settings
 from .members import Member
 from .membership import Membership
-from .snapshots import Snapshots
 
 _HEARTBEATS_WITHOUT_STORAGE = 2
 # The first may be of requests that were made during an outage for all.
@@ -24,14 +24,14 @@ class StepDownPolicy:
         settings: Settings,
         store: Store,
         membership: Membership,
-        snapshots: Snapshots,
-        committer: Committer,
+        snapshots: Snapshots[Member],
+        storage: StorageHealth,
     ) -> None:
-        self._settings, self._membership, self._snapshots, self._committer = (
+        self._settings, self._membership, self._snapshots, self._storage = (
             settings,
             membership,
             snapshots,
-            committer,
+            storage,
         )
         self._outsiders = Outsiders(store)
         self._surveying: Future[list[Outsider]] | None = None
@@ -41,7 +41,7 @@ class StepDownPolicy:
         in_background(self._outsiders.clear)
 
     def storage_works_elsewhere(self, now: float) -> None:
-        self._proof = self._proof or (now, self._committer.own_failures)
+        self._proof = self._proof or (now, self._storage.own_failures)
 
     def without_storage(self, now: float) -> list[Member]:
         """Nodes that cannot write while another can, if the rest can train without them."""
@@ -66,17 +66,17 @@ class StepDownPolicy:
         return None
 
     def _own_writes_fail(self, patience_s: float, now: float) -> bool:
-        if not self._committer.own_failures:
+        if not self._storage.own_failures:
             self._proof = None
         elif self._proof:
             proven_at, failures = self._proof
             return (
                 now - proven_at >= patience_s
-                and self._committer.own_failures >= failures + _OWN_FAILURES_TO_BE_SURE
+                and self._storage.own_failures >= failures + _OWN_FAILURES_TO_BE_SURE
             )
         elif now >= self._next_trial:
             self._next_trial = now + self._settings.timeouts.heartbeat_s
-            self._membership.tell(
+            self._membership.broadcast(
                 [member for member in self._membership.usable if not member.is_own][:2], TryStorage()
             )
         return False

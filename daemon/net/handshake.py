@@ -5,10 +5,9 @@ import socket
 from collections.abc import Iterator
 
 from ...ops import system
-from ...ops.errors import RunInUse
 from ...ops.ipc.framing import Unframer, frame
 from ..control.election import HandshakeFailure
-from ..control.run_state import differences
+from ..control.run_state import differences, refusal_error
 from .message_socket import MessageSocket
 from .protocol import MAX_HANDSHAKE_BYTES, HandshakeReply, HandshakeRequest
 
@@ -96,11 +95,3 @@ def handshake(
         return HandshakeFailure.REFUSED
     except OSError:
         return HandshakeFailure.SILENT
-
-
-def refusal_error(differences: list[str]) -> RunInUse:
-    lines = "".join(f"  {line}\n" for line in differences[:20])
-    return RunInUse(
-        f"the job has refused this node, which differs from it:\n{lines}"
-        "Start it as the other nodes were started, or stop them all first."
-    )

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 from ...ops.errors import ExitCode, GaveUp, OutlastError, UsageError
 from ...ops.ipc.messages import Fault, FromRank, ToRank
 from ...ops.ipc.rank_progress import Phase
-from ...storage.checkpoint.manifest import FileEntry
 from ...storage.run.heartbeat import Progress
 from ...storage.run.record import Peer
+from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed
 from ..settings import MAX_RANKS
 
 MAX_HANDSHAKE_BYTES = 64 * 1024
@@ -81,17 +81,6 @@ class Leaving(Struct, frozen=True, tag=True, kw_only=True):
     was_done: bool
     # An earlier coordinator has counted the fault.
     is_repeat: bool = False
-
-
-class Stored(Struct, frozen=True, tag=True):
-    folder: str
-    files: dict[str, FileEntry]
-
-
-class UploadFailed(Struct, frozen=True, tag=True):
-    folder: str
-    message: str
-    refused: bool
 
 
 class NodeStatus(Struct, frozen=True, tag=True, kw_only=True):
@@ -188,18 +177,6 @@ class ReportHang(Struct, frozen=True, tag=True):
     what: str
 
 
-class Upload(Struct, frozen=True, tag=True):
-    """Write the last shares of these ranks to `folder`."""
-
-    folder: str
-    numbers: tuple[int, ...]
-    gives_up_if_refused: bool
-
-
-class CancelUpload(Struct, frozen=True, tag=True):
-    pass
-
-
 class TryStorage(Struct, frozen=True, tag=True):
     """The coordinator cannot write, and would like to know whether it is alone in that."""
 
@@ -237,7 +214,7 @@ ToNode = (
     | WindDown
     | SendToRank
     | ReportHang
-    | Upload
+    | StartUpload
     | CancelUpload
     | TryStorage
     | SitOut

@@ -1,42 +1,32 @@
-"""Under plain `python` there is no agent, so the one rank plans for itself and writes its own checkpoints."""
+"""Under plain `python` there is no agent, so the one rank drives a control core in its own process."""
 
-import concurrent.futures
+import contextlib
 import functools
+import math
 import os
 import signal
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from msgspec.structs import replace
 
+from ...daemon.control import inputs
 from ...daemon.control.committer import Committer
+from ...daemon.control.core import ControlCore, CoreSettings
+from ...daemon.control.effects import Commit, Effect, FlushJournal, RankId, Send, Upload
+from ...daemon.control.inputs import Goal, TermPhase
 from ...daemon.control.maintenance import RunMaintenance
-from ...daemon.control.operator_queue import OperatorQueue
-from ...daemon.control.planner import Planner
+from ...daemon.control.placement import Placement
 from ...daemon.control.run_state import STOPPED_BY_HAND, Rules, RunState
-from ...ops.background import in_background
+from ...daemon.control.uploader import StartUpload, Stored, Uploader, UploadFailed
+from ...ops import system
 from ...ops.errors import ExitCode, OutlastError, UsageError, format_error
 from ...ops.ipc.agent_channel import RUN_URL_VARIABLE
-from ...ops.ipc.messages import (
-    FromRank,
-    Hello,
-    Plan,
-    RankEvent,
-    Ready,
-    Recorded,
-    Regroup,
-    RegroupSoon,
-    Restored,
-    SaveDelayed,
-    SaveNow,
-    Share,
-    StepDone,
-    Uploaded,
-)
+from ...ops.ipc.messages import FromRank, Hello, Plan, Ready, Regroup, Share, StepDone
 from ...ops.ipc.rank_progress import RankProgress
 from ...ops.quantities import parse_count, parse_duration, parse_switch
 from ...ops.schema.events import new_event
@@ -48,6 +38,13 @@ from ...storage.run.eventlog import EventLog
 from ...storage.run.record import Retention
 from ...storage.run.run import Run
 from .link import Link
+
+_CHECK_EVERY_S = 0.1
+_LAST_WRITES_S = 10
+
+
+class _ThisNode:
+    name, store = "", ("", 0)
 
 
 class SoloLink(Link):
@@ -68,49 +65,54 @@ class SoloLink(Link):
         weakref.finalize(self, os.close, self.slot_fd)
         self._log, self._events = Log(), EventLog(store, run.record.term)
         self._run_state = RunState(run, rules, self._emit)
-        self._planner = Planner(self._run_state, self._timeout_s)
         self._committer = Committer(self._run_state, self._events)
-        self._queue = OperatorQueue(self._run_state)
-        self._upload: tuple[int, Future[Any]] | None = None
-        # Keeps the end of an upload from falling between a plan's making and its taking effect.
-        self._freeing = threading.Lock()
+        self._uploader = Uploader(store, self._on_upload_report)
+        self._rank = RankId(_ThisNode(), 0)
+        settings, health = CoreSettings(save_timeout_s=self._timeout_s), self._committer.health
+        self._core = ControlCore(settings, self._run_state, health, Placement(), self._perform, system.now())
+        self._core.apply(inputs.TermMoved(TermPhase.ACTIVE))
+        # Guards the core, which storage threads call too, so that a checkpoint never waits for a slow step.
+        self._changed = threading.Condition()
+        self._plan: Plan | None = None
+        # From a storage thread, to be raised on the training thread.
+        self._error: BaseException | None = None
         self._maintenance: RunMaintenance | None = None
         self._stop_code: ExitCode | None = None
-        self._emit("started", self._planner.step, url=store.url, run_id=self.run_id, term=run.record.term)
+        self._emit(
+            "started", self._core.planner.step, url=store.url, run_id=self.run_id, term=run.record.term
+        )
 
     def send(self, message: FromRank) -> None:
-        match message:
-            case Hello():
-                self._run_state.accept_hello(message)
-                self._maintenance = RunMaintenance(
-                    self._run_state.run, self._committer, self._planner.progress(1)
-                )
-            case StepDone():
-                self._planner.hear(message)
-                self._uploading_step()
-                assert self._maintenance
-                self._maintenance.check()
-                self._maintenance.progress = self._planner.progress(1)
-                self._heed_requests(self._maintenance)
-            case Recorded() | RankEvent() | Restored() | SaveDelayed():
-                self._planner.hear(message)
-            case Share():
-                self._upload = (message.position.step, in_background(lambda: self._save(message)))
+        core = self._core
+        with self._changed:
+            if isinstance(message, Share):
+                self._uploader.hold(self._rank.number, self.slot_fd, message)
+            core.receive(self._rank, message, system.now())
+            if isinstance(message, Hello):
+                if refusal := core.admission.mismatches.get(self._rank.node):
+                    raise refusal
+                self._maintenance = self._start_maintenance()
+            elif isinstance(message, StepDone):
+                self._after_step()
 
     def next_plan(self, ready: Ready) -> Plan:
-        self._settle(ready)
-        self._planner.absorb([ready], fault_is_known=False)
-        while True:
-            self._settle(replace(ready, fault=None, finished=False))
-            if self._run_state.has_unjournalled_decision:
-                self._await(self._committer.journal())
-            exit_code = self._exit_wanted
-            with self._freeing:
-                plan = self._planner.plan([ready], self._uploading_step(), exit_code)
-                self._receive(plan)
-            if exit_code == self._exit_wanted:  # Else a signal came meanwhile.
-                self._planner.issue(plan)
-                return plan
+        core, deadline = self._core, math.inf
+        with self._changed:
+            core.receive(self._rank, ready, system.now())
+            while True:
+                if self._stop_code:
+                    core.apply(inputs.GoalSet(Goal.STOP))
+                self._advance()
+                if plan := self._take_plan():
+                    return plan
+                if core.state.goal is Goal.STOP:
+                    if core.has_saved_all:
+                        return core.planner.exit_plan(self._stop_code or ExitCode.OK)
+                    # The core sets no limit here, because an agent has its grace period.
+                    deadline = min(deadline, system.now() + self._timeout_s)
+                if system.now() > deadline:
+                    raise self._committer.health.timed_out(self._timeout_s)
+                self._changed.wait(_CHECK_EVERY_S)
 
     def on_signal(self, number: int) -> None:
         if self._stop_code and number == signal.SIGINT:
@@ -121,66 +123,97 @@ class SoloLink(Link):
         self.interrupt_pause()
 
     def leave(self, error: BaseException | None) -> None:
-        if self._upload:
-            concurrent.futures.wait([self._upload[1]], self._timeout_s if error is None else 10)
-        step, exit_code = self._planner.step, self._stop_code
+        core = self._core
+        with self._changed:
+            self._changed.wait_for(
+                lambda: core.snapshots.uploading_step is None or self._error,
+                self._timeout_s if error is None else _LAST_WRITES_S,
+            )
+            core.start_over()
+            self._close_run(error)
+        maintenance = self._maintenance or self._start_maintenance()
+        maintenance.progress, self._maintenance = core.planner.progress(1), None
+        maintenance.close(_LAST_WRITES_S)
+
+    def _close_run(self, error: BaseException | None) -> None:
+        run_state, requests = self._run_state, self._core.requests
+        step, exit_code = self._core.planner.step, self._stop_code
         if exit_code == ExitCode.PREEMPTED:
-            self._run_state.preempted(step, "the process was told to stop")
-            self._run_state.goodput.lose_time_to("preempted")
-        self._queue.answer_saves(step)
-        if self._exit_wanted == ExitCode.OK and isinstance(error, SystemExit):
-            self._run_state.close(ExitCode.OK, step, STOPPED_BY_HAND)
+            run_state.preempted(step, "the process was told to stop")
+            run_state.goodput.lose_time_to("preempted")
+        requests.answer_saves(step)
+        if requests.is_stopping and not exit_code and isinstance(error, SystemExit):
+            run_state.close(ExitCode.OK, step, STOPPED_BY_HAND)
         elif error and not exit_code:
             code = error.exit_code if isinstance(error, OutlastError) else ExitCode.GAVE_UP
-            self._run_state.close(code, step, str(error) or type(error).__name__)
+            run_state.close(code, step, str(error) or type(error).__name__)
         else:
-            self._run_state.close(exit_code or ExitCode.OK, step)
-        maintenance = self._maintenance or RunMaintenance(
-            self._run_state.run, self._committer, self._planner.progress(1)
-        )
-        maintenance.progress, self._maintenance = self._planner.progress(1), None
-        maintenance.close(timeout_s=10)
+            run_state.close(exit_code or ExitCode.OK, step)
 
-    @property
-    def _exit_wanted(self) -> ExitCode | None:
-        return self._stop_code or (ExitCode.OK if self._queue.is_stopping else None)
+    def _start_maintenance(self) -> RunMaintenance:
+        return RunMaintenance(self._run_state.run, self._committer, self._core.planner.progress(1))
 
-    def _heed_requests(self, maintenance: RunMaintenance) -> None:
-        queue, step = self._queue, self._planner.step
+    def _after_step(self) -> None:
+        core, maintenance = self._core, self._maintenance
+        assert maintenance
+        maintenance.check()
+        maintenance.progress = core.planner.progress(1)
         for request in maintenance.requests():
-            if queue.take(request, step) or queue.is_stopping:
-                self._receive(RegroupSoon())
-        queue.answer_saves(step)
-        if queue.step_to_save is not None:
-            self._receive(SaveNow(queue.step_to_save - 1))
+            core.request(request, core.planner.step)
+        core.requests.answer_saves(core.planner.step)
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._error:
+            raise self._error
+        self._core.advance(system.now())
+
+    def _take_plan(self) -> Plan | None:
+        plan, self._plan = self._plan, None
+        if plan and self._stop_code and self._core.state.goal is Goal.CONTINUE:
+            self._receive(Regroup(-1, self._stop_code))  # A signal came while the plan was being made.
+        return plan
+
+    def _perform(self, effect: Effect[_ThisNode]) -> None:
+        match effect:
+            case Send(message=Regroup() as regroup):
+                self._receive(replace(regroup, exit_code=self._stop_code or 0))
+            case Send(message=message):
+                self._receive(message)
+                if isinstance(message, Plan):
+                    self._plan = message
+            case Upload(order=StartUpload() as order):
+                self._uploader.start(order).add_done_callback(self._on_upload_ended)
+            case Upload():
+                self._uploader.cancel()
+            case _:
+                self._committer.perform(effect, self._on_completed)
+
+    def _on_upload_report(self, report: Stored | UploadFailed) -> None:
+        with self._from_storage_thread():
+            self._core.receive_upload(self._rank.node, report, system.now())
+
+    def _on_upload_ended(self, upload: Future[None]) -> None:
+        with self._from_storage_thread():
+            upload.result()
+
+    def _on_completed(self, effect: Commit | FlushJournal, error: BaseException | None) -> None:
+        with self._from_storage_thread():
+            self._core.completed(effect, error)
+
+    @contextlib.contextmanager
+    def _from_storage_thread(self) -> Iterator[None]:
+        with self._changed:
+            try:
+                yield
+            except Exception as error:
+                self._error = self._error or error
+            self._changed.notify_all()
 
     def _emit(self, kind: str, step: int, **details: Any) -> None:
         event = new_event(kind, step, **details)
         self._log.event(event)
         self._events.add(event)
-
-    def _save(self, share: Share) -> None:
-        self._committer.save(share, self.slot_fd)
-        with self._freeing:
-            self._receive(Uploaded(self._run_state.frozen_digest))
-
-    def _settle(self, ready: Ready) -> None:
-        is_leaving = self._exit_wanted is not None
-        if self._upload and (is_leaving or self._planner.waits_for_upload([ready], self._upload[0])):
-            self._await(self._upload[1])
-
-    def _uploading_step(self) -> int | None:
-        """Raises what the last upload raised."""
-        if self._upload and self._upload[1].done():
-            self._upload[1].result()
-            return None
-        return self._upload[0] if self._upload and not self.slot_is_free.is_set() else None
-
-    def _await(self, future: Future[Any]) -> None:
-        try:
-            future.result(self._timeout_s)
-        except concurrent.futures.TimeoutError:
-            raise self._committer.timed_out(self._timeout_s) from None
 
 
 @functools.cache

@@ -26,7 +26,7 @@ class Stragglers:
         self._streaks = {key: self._streaks[key] for key in self._ranks if key in self._streaks}
         self.slowdowns = {key: self.slowdowns[key] for key in self._ranks if key in self.slowdowns}
 
-    def hear(self, step: int, compute_times: Sequence[ComputeTime]) -> None:
+    def observe(self, step: int, compute_times: Sequence[ComputeTime]) -> None:
         working = {
             key: compute_time
             for key, compute_time in zip(self._ranks, compute_times, strict=False)

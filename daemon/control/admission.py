@@ -1,0 +1,40 @@
+"""Checks that a rank which enters a loop runs the same job as its peers and as the stored run."""
+
+from typing import Generic
+
+from ...ops.errors import UsageError
+from ...ops.ipc.messages import Hello
+from .effects import Node
+from .run_state import RunState, differences, refusal_error
+
+
+class Admission(Generic[Node]):
+    def __init__(self, run_state: RunState, has_peers: bool) -> None:
+        # The nodes whose ranks were refused, each with the reason.
+        self.mismatches: dict[Node, UsageError] = {}
+        self._run_state, self._has_peers = run_state, has_peers
+        # What each rank must match, and what the first plan of this term was made for.
+        self._expected: Hello | None = None
+        self._first: Hello | None = None
+
+    def admit(self, node: Node, hello: Hello) -> bool:
+        unlike = differences(_terms(self._expected or hello), _terms(hello), "the job has {}, this node {}")
+        if error := refusal_error(unlike) if unlike else self._run_state.objection_to(hello):
+            self.mismatches[node] = error
+            return False
+        self._run_state.accept_hello(hello)
+        self._expected = hello
+        return True
+
+    def confirm(self) -> None:
+        """A plan has been issued to the ranks that were admitted."""
+        self._first = self._first or self._expected
+
+    def start_over(self, after_loop: bool) -> None:
+        # A node that arrives with a restart must not become the one that the others are compared with.
+        self._expected = self._first if self._has_peers and not after_loop else None
+        self.mismatches = {}
+
+
+def _terms(hello: Hello) -> dict[str, str]:
+    return hello.identity | {"target": hello.target, "save_every": str(hello.save_every)}

@@ -1,0 +1,70 @@
+"""What the control core asks its driver to do, and how it names nodes and ranks."""
+
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from ...ops.ipc.messages import Share, ToRank
+from ...storage.checkpoint.manifest import FileEntry
+from .uploader import CancelUpload, StartUpload
+
+
+class NodeId(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def store(self) -> tuple[str, int]:
+        """The address at which ranks meet if this node has rank 0."""
+        ...
+
+
+Node = TypeVar("Node", bound=NodeId)
+
+
+@dataclass(eq=False)
+class RankId(Generic[Node]):
+    """One process, by its number on its node. Its replacement is another of these."""
+
+    node: Node
+    number: int
+
+
+@dataclass(frozen=True)
+class Send(Generic[Node]):
+    rank: RankId[Node]
+    message: ToRank
+
+
+@dataclass(frozen=True)
+class Upload(Generic[Node]):
+    """For a node's Uploader. Its reports go to `ControlCore.receive_upload`."""
+
+    node: Node
+    order: StartUpload | CancelUpload
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Make a checkpoint of files that are all in storage. `share` describes the whole snapshot."""
+
+    folder: str
+    share: Share
+    files: dict[str, FileEntry]
+    started: float
+
+
+@dataclass(frozen=True)
+class FlushJournal:
+    pass
+
+
+@dataclass(frozen=True)
+class Remove:
+    """Delete a refused upload now, because the run is about to end."""
+
+    folder: str
+
+
+# For `Committer.perform`, which reports the end of a Commit or a FlushJournal to `ControlCore.completed`.
+StorageEffect = Commit | FlushJournal | Remove
+Effect = Send[Node] | Upload[Node] | StorageEffect

@@ -1,0 +1,132 @@
+"""Admits one snapshot at a time: checks that the shares agree, has them uploaded, and commits."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Generic
+
+from msgspec.structs import replace
+
+from ...ops.ipc.messages import Fault, Share
+from ...storage.backends.store import StorageError
+from ...storage.checkpoint.layout import merge
+from ...storage.checkpoint.manifest import FileEntry
+from ...storage.run.run import Run
+from .effects import Commit, Effect, Node, RankId, Remove, Upload
+from .storage_health import StorageHealth
+from .uploader import CancelUpload, StartUpload, Stored, UploadFailed
+
+
+@dataclass
+class _PendingCheckpoint(Generic[Node]):
+    folder: str
+    share: Share
+    started: float
+    # The nodes that are still uploading, each with its failures since `proven_at`.
+    uploading: dict[Node, int]
+    files: dict[str, FileEntry] = field(default_factory=dict)
+    # When a node first got its files in, which proves that storage works.
+    proven_at: float | None = None
+
+
+class Snapshots(Generic[Node]):
+    def __init__(
+        self, run: Run, storage: StorageHealth, perform: Callable[[Effect[Node]], None], now: float
+    ) -> None:
+        self.last_step = -1
+        self.last_time = now
+        self._run, self._storage, self._perform = run, storage, perform
+        self._shares: dict[RankId[Node], Share] = {}
+        self._pending: _PendingCheckpoint[Node] | None = None
+
+    @property
+    def uploading_step(self) -> int | None:
+        return self._pending.share.position.step if self._pending else None
+
+    @property
+    def uploading_since(self) -> float | None:
+        return self._pending.started if self._pending else None
+
+    def add(
+        self, rank: RankId[Node], share: Share, ranks: Collection[RankId[Node]], now: float
+    ) -> Fault | None:
+        """Starts the upload once all `ranks` have a share. Returns a fault instead if the shares differ."""
+        self._shares[rank] = share
+        if len(self._shares) < len(ranks):
+            return None
+        shares = [self._shares.pop(each) for each in ranks]
+        if diverged := _diverged(shares):
+            return diverged
+        whole = replace(shares[0], contents=merge([each.contents for each in shares]))
+        folder = self._run.new_folder(share.position.step, share.incident)
+        self._pending = _PendingCheckpoint(folder, whole, now, {each.node: 0 for each in ranks})
+        for node in list(self._pending.uploading):
+            numbers = tuple(each.number for each in ranks if each.node is node)
+            self._perform(Upload(node, StartUpload(folder, numbers, self._storage.gives_up_if_refused)))
+        return None
+
+    def receive(self, node: Node, report: Stored | UploadFailed, now: float) -> None:
+        pending = self._pending
+        if not pending or pending.folder != report.folder or node not in pending.uploading:
+            return
+        if isinstance(report, UploadFailed):
+            pending.uploading[node] += pending.proven_at is not None
+            try:
+                return self._storage.attempt_failed(
+                    "upload", StorageError(report.message, refused=report.refused)
+                )
+            except StorageError:
+                self._perform(Remove(pending.folder))
+                raise
+        del pending.uploading[node]
+        pending.files |= report.files
+        if report.files and pending.proven_at is None:
+            pending.proven_at = now
+        if not pending.uploading:
+            self._storage.succeeded("upload")
+            self._perform(Commit(pending.folder, pending.share, pending.files, pending.started))
+
+    def end_commit(self, succeeded: bool) -> None:
+        pending, self._pending = self._pending, None
+        if pending and succeeded and not pending.share.incident:
+            self.last_step, self.last_time = pending.share.position.step, pending.started
+
+    def lose(self, node: Node) -> bool:
+        """True if the upload is lost with the node's files. The next plan has the ranks take another."""
+        if any(rank.node is node for rank in self._shares):
+            self._shares.clear()
+        pending = self._pending
+        if not pending or node not in pending.uploading:
+            return False
+        for other in pending.uploading:
+            self._perform(Upload(other, CancelUpload()))
+        self._run.discard(pending.folder)
+        self._pending = None
+        return True
+
+    def cannot_write(self, patience_s: float, now: float) -> list[Node]:
+        """Nodes that have gone on failing for long after another has shown that storage works."""
+        pending = self._pending
+        if not pending or pending.proven_at is None or now - pending.proven_at < patience_s:
+            return []
+        # The first failure may be of a request that was made during an outage for all.
+        return [node for node, failures in pending.uploading.items() if failures > 1]
+
+    def start_generation(self, step: int) -> None:
+        """A share that is still missing is lost. The plan has the ranks take the snapshot again."""
+        self._shares.clear()
+        self.last_step = min(self.last_step, step)
+
+
+def _diverged(shares: list[Share]) -> Fault | None:
+    first = shares[0].checksums
+    for rank, share in enumerate(shares):
+        if names := [
+            name for name in first | share.checksums if first.get(name) != share.checksums.get(name)
+        ]:
+            message = (
+                f"ranks 0 and {rank} differ in {', '.join(names[:3])}, so this state is not saved. "
+                "Is it changed in a way that depends on the rank, or in the body of a Trainer's loop? "
+                "Under a Guard, are all gradients averaged over the ranks?"
+            )
+            return Fault(kind="diverged", step=share.position.step, rank=rank, message=message)
+    return None

@@ -2,9 +2,9 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable
 
+from ...ops import system
 from ...ops.errors import ExitCode, OutlastError
 from ...ops.imports import importing_for_good
 from ...ops.schema.events import new_event
@@ -118,7 +118,7 @@ def run_agent(settings: Settings) -> ExitCode:
         supervisor.kill_all()
         reporter.show(is_ready=False)
         output.drain(give_up=_after(_OUTPUT_WAIT_S))
-        uplink.close(end, _time_left_s(supervisor, signals))
+        uplink.close(end, time_left_s(supervisor, signals))
         if (kind := ending(end.exit_code, end.reason)[1]) not in reporter.kinds_logged:
             reporter.log(new_event(kind, reporter.job_status.progress.step, node=me.name, reason=end.reason))
         node.close()
@@ -139,12 +139,12 @@ def _run_or_discovery(
 
 
 def _after(seconds: float) -> Callable[[], bool]:
-    deadline = time.monotonic() + seconds
-    return lambda: time.monotonic() >= deadline
+    deadline = system.now() + seconds
+    return lambda: system.now() >= deadline
 
 
-def _time_left_s(supervisor: Supervisor, signals: Signals) -> float:
+def time_left_s(supervisor: Supervisor, signals: Signals) -> float:
     if signals.is_insistent:
         return 1
     deadline = supervisor.stopping.deadline if supervisor.stopping else math.inf
-    return min(_LAST_WRITES_S, max(0.5, deadline - time.monotonic() - _EXITING_S))
+    return min(_LAST_WRITES_S, max(0.5, deadline - system.now() - _EXITING_S))

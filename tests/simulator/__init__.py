@@ -1,0 +1,8 @@
+"""Runs whole jobs on the real control code, with a simulated clock, network, storage and ranks.
+
+One seed fixes the job, its faults and every delay. `python -m simulator SEED`, run in `tests`, replays it.
+"""
+
+from .job import simulate
+
+__all__ = ["simulate"]

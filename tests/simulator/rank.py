@@ -1,4 +1,4 @@
-"""A model of a rank. It follows plans as a Session does, and its weights are a hash of the data trained on."""
+"""A model of a rank. It follows plans as a Session does. Its weights are a hash of the data trained on."""
 
 import functools
 import itertools

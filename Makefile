@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test soak bench lint dashboard image-test clean
+.PHONY: demo test unit soak bench lint dashboard image-test clean
 
 demo: $(INSTALLED)
 	$(BIN)/outlast demo
@@ -10,8 +10,11 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n 3 $(ARGS)
 
+unit: $(INSTALLED)
+	$(BIN)/pytest tests/unit $(ARGS)
+
 soak: $(INSTALLED)
-	FUZZ_FACTOR=20 $(BIN)/pytest -n 3 -rP --timeout 3600 tests/soak.py tests/test_fuzz.py $(ARGS)
+	FUZZ_FACTOR=20 $(BIN)/pytest -n 3 -rP --timeout 3600 -m 'soak or fuzz' $(ARGS)
 
 bench: .peers/.installed
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)

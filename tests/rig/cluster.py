@@ -117,7 +117,7 @@ class Cluster:
     def wait_for_event(self, kind, count=1):
         return self.wait_for(lambda: self.events(kind)[count - 1 :], f"the event {kind}")[0]
 
-    def wait_for_seats(self):
+    def wait_for_placement(self):
         """A node that the journal does not name yet is not missed by the next coordinator."""
 
         def active():

@@ -3,6 +3,8 @@
 One seed fixes the job, its faults and every delay. `python -m simulator SEED`, run in `tests`, replays it.
 """
 
-from .job import simulate
+from .invariants import Violation
+from .job import Job, Shape
+from .schedules import simulate
 
-__all__ = ["simulate"]
+__all__ = ["Job", "Shape", "Violation", "simulate"]

@@ -1,8 +1,7 @@
 import argparse
 import collections
 
-from . import simulate
-from .invariants import Violation
+from . import Violation, simulate
 
 parser = argparse.ArgumentParser(description="Replays one seed with its trace, or checks a range of seeds.")
 parser.add_argument("first", type=int)

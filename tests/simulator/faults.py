@@ -9,6 +9,7 @@ from outlast.cli.commands.stop import _stop
 from outlast.cli.common.requests import ask, new_request
 from outlast.ops.errors import UsageError
 
+from .job import HEARTBEAT_TIMEOUT_S
 from .scheduler import Process
 
 
@@ -41,7 +42,11 @@ def kill_all(job, _):
 
 
 def freeze(job, agent):
-    agent.host.frozen_until = job.scheduler.now + job.fault_duration_s()
+    agent.host.frozen_until = job.scheduler.now + _duration_s(job)
+
+
+def freeze_journal_writer(job, _):
+    job.store.freeze_writer_s = 2 * _duration_s(job)
 
 
 def reset_link(job, agent):
@@ -54,21 +59,21 @@ def reset_link(job, agent):
 def partition(job, agent):
     if not (others := [other for other in job.agents if other is not agent]):
         return False
-    seconds = job.fault_duration_s()
+    seconds = _duration_s(job)
     for other in job.chance.choice([others, others[:1]]):
         job.network.cut(agent.host, other.host, seconds)
 
 
 def slow_storage(job, agent):
-    job.store.disturb(job.chance.choice([agent.host, None]), job.fault_duration_s(), delay_s=1.5)
+    job.store.disturb(job.chance.choice([agent.host, None]), _duration_s(job), delay_s=1.5)
 
 
 def flaky_storage(job, agent):
-    job.store.disturb(job.chance.choice([agent.host, None]), job.fault_duration_s(), failure_rate=0.3)
+    job.store.disturb(job.chance.choice([agent.host, None]), _duration_s(job), failure_rate=0.3)
 
 
 def storage_outage(job, agent):
-    job.store.disturb(job.chance.choice([agent.host, None]), 2 * job.fault_duration_s(), failure_rate=1)
+    job.store.disturb(job.chance.choice([agent.host, None]), 2 * _duration_s(job), failure_rate=1)
 
 
 def add_node(job, _):
@@ -106,6 +111,11 @@ def operator_rollback(job, _):
     _ask(job, "rollback", functools.partial(_roll_back, step), step)
 
 
+def _duration_s(job):
+    """Shorter than the heartbeat timeout, about as long, or longer."""
+    return job.chance.choice([0.5, 1.2, 2]) * HEARTBEAT_TIMEOUT_S * (0.5 + job.chance.random() / 2)
+
+
 def _ask(job, action, edit, step=0):
     def operate():
         # The run may refuse, and the command fails if storage does.
@@ -125,6 +135,7 @@ FAULTS = (
     preempt_all,
     kill_all,
     freeze,
+    freeze_journal_writer,
     reset_link,
     partition,
     slow_storage,

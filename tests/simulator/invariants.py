@@ -10,15 +10,14 @@ from outlast.storage import Journal
 from outlast.storage.checkpoint.manifest import Damaged, read_file, read_manifest
 
 from .rank import batches, updated
+from .scheduler import Signal
 
 
 class Violation(BaseException):
     """Not an Exception, so that the code under test cannot handle it."""
 
     def __init__(self, seed, invariant, details):
-        super().__init__(
-            f"seed {seed}: {invariant}: {details}\nReplay it in tests/ with: python -m simulator {seed}"
-        )
+        super().__init__(f"seed {seed}: {invariant}: {details}")
         self.invariant = invariant
 
 
@@ -31,7 +30,7 @@ class Invariants:
         # By term: the agent that holds it, or None once an operator's entry has ended it.
         self._writers = {}
         self._decisions, self._committed = set(), set()
-        self.has_finished_loop = False
+        self.journal_changed = Signal(job.scheduler)
 
     def plan_received(self, plan):
         decisions = (plan.term, plan.position.timeline, plan.skips, plan.splits, plan.end_step)
@@ -47,9 +46,8 @@ class Invariants:
             self.fail("no slot is written during its upload", self._job.scheduler.process.name)
 
     def loop_finished(self, plan, weights):
-        self.has_finished_loop = True
         self._check_weights(weights, plan.position, plan.skips, "a rank that has finished")
-        if plan.position.step != self._job.hello.total_steps:
+        if plan.position.step != self._job.last_step:
             self.fail("the same bits", f"the loop has finished at step {plan.position.step}")
 
     def agent_exited(self, end):
@@ -67,6 +65,7 @@ class Invariants:
             self._job.trace(self._job.scheduler.process, key, self.record)
             self._check_writer(earlier, self.record)
             self._check_commits(earlier, self.record)
+            self.journal_changed.notify()
         elif not is_new and self.record and key.rpartition("/")[0] in self.record.folders():
             self.fail("no lost commit", f"{key} was deleted, and is in the journal")
 

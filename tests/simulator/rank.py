@@ -41,6 +41,10 @@ class Group:
         self._members, self._rounds = [], {}
         self._is_broken = False
 
+    @property
+    def hosts(self):
+        return {member.host for member in self._members}
+
     def join(self, rank):
         self._members.append(rank)
         return itertools.count()
@@ -60,9 +64,7 @@ class Group:
             return len(values) == self._world_size or self._is_broken
 
         rank.changed.wait_for(has_ended)
-        while ends := [
-            at for other in self._members if (at := self._job.network.healed_at(rank.host, other.host))
-        ]:
+        while ends := [at for host in self.hosts if (at := self._job.network.healed_at(rank.host, host))]:
             rank.changed.wait_for(rank.check, max(ends) - self._job.scheduler.now)
         if len(values) < self._world_size:
             raise PeerLost
@@ -170,13 +172,13 @@ class ModelRank(Link):
         for step, batch in enumerate(batches(plan.position.cursor, plan.skips), plan.position.step + 1):
             if not self.can_abandon_step:
                 regroup = any(self._gather(self.regroup_is_requested))
-            if step > job.hello.total_steps or step - 1 == plan.end_step:
+            if step > job.last_step or step - 1 == plan.end_step:
                 return True
             if regroup:
                 return False
             self.progress.show(Phase.COMPUTING, step)
             self.check()
-            self._pause(job.step_s)
+            self._pause(job.shape.step_s)
             own = (
                 cadence.is_busy(step),
                 self.save_is_requested,
@@ -191,6 +193,7 @@ class ModelRank(Link):
             self._weights = updated(self._weights, batch)
             self._position = m.Position(plan.position.timeline, step, batch + 1, (plan.term, plan.generation))
             if plan.rank == 0:
+                job.steps.append((step, self.group.hosts))
                 self.send(m.StepDone(step, {"step": step}, (), 0))
             if cadence.admits(step, is_busy, save):
                 self._save()

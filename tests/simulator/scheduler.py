@@ -51,10 +51,10 @@ class Scheduler:
             self.wake(getcurrent(), max(timeout_s, 0))
         self._main.switch()
 
-    def run(self, until, is_done):
+    def run(self, is_done):
         """Raises what any thread raises."""
         queue = self._queue
-        while queue and queue[0][0] <= until and not is_done():
+        while not is_done():
             self.now, _, target, turn = heapq.heappop(queue)
             if turn is None:
                 target()
@@ -91,6 +91,10 @@ class Signal:
         for thread, turn in waiting:
             if thread.turn == turn:
                 self._scheduler.wake(thread)
+
+    def wait_once(self, timeout_s):
+        self._waiting.append((getcurrent(), getcurrent().turn))
+        self._scheduler.block(timeout_s)
 
     def wait_for(self, is_met, timeout_s=None):
         scheduler, thread = self._scheduler, getcurrent()

@@ -42,6 +42,8 @@ class RemoteStore(Store):
     def __init__(self, bucket, scheduler, chance):
         self._bucket, self._scheduler, self._chance = bucket, scheduler, chance
         self._troubles = []
+        # The next host to write to the journal freezes for this long, just before its request is sent.
+        self.freeze_writer_s = 0
 
     def disturb(self, host, seconds, delay_s=0.0, failure_rate=0.0):
         """For one host, or with None for all."""
@@ -54,6 +56,10 @@ class RemoteStore(Store):
         self._call(self._bucket.write, key, data)
 
     def create(self, key, data):
+        if self.freeze_writer_s and key.startswith("journal/"):
+            self._scheduler.process.root.frozen_until = self._scheduler.now + self.freeze_writer_s
+            self.freeze_writer_s = 0
+            self._scheduler.block(0)
         return self._call(self._bucket.create, key, data)
 
     def keys(self, folder):

@@ -128,7 +128,7 @@ def test_pods_train_through_faults_and_an_upgrade_while_prometheus_tells_the_tru
         )
         assert (lint.returncode, lint.stdout + lint.stderr) == (0, "")
 
-    pods.wait_for_seats()
+    pods.wait_for_placement()
     pods.kill(pods.coordinator)
     wait_for('sum(outlast_state{state="waiting"})', 1)
     pods.start_pod(objects)

@@ -9,6 +9,7 @@ from outlast.storage import open_store
 from rig.chaos import Chaos
 from rig.jobs import OUTLAST, listed, outlast
 
+pytestmark = pytest.mark.soak
 _first, _, _last = os.environ.get("SOAK_SEEDS", "1-12").partition("-")
 
 

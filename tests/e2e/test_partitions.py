@@ -26,7 +26,9 @@ def network(tmp_path, monkeypatch):
         network.close()
 
 
-def test_no_cut_makes_two_histories_or_flaps(network, cluster):
+@pytest.mark.parametrize("every_cut", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_no_cut_makes_two_histories_or_flaps(network, cluster, every_cut):
+    """The first two cuts break gloo's connections. The simulator covers the others."""
     flags = ["--heartbeat-timeout=4s", "--rdzv-conf=last_call_timeout=60"]
     job = cluster("2:3", *flags, url="s3://runs/cut", pace_s=0.1)
     hosts = [network.add_host() for _ in range(3)]
@@ -57,22 +59,23 @@ def test_no_cut_makes_two_histories_or_flaps(network, cluster):
     stays_as_it_is([job.coordinator])
     assert "cannot connect to each other" in job.events("fault")[-1]["message"]
 
-    # One way, from the coordinator to a node, which sees its heartbeat in storage and waits.
-    deaf, other = job.followers
-    warnings = len(deaf.events("warning"))
-    network.cut(address[job.coordinator], address[deaf])
-    stays_as_it_is([job.coordinator, other])
-    assert any(
-        "is alive, but does not answer" in each["message"] for each in deaf.events("warning")[warnings:]
-    )
-    assert len(job.events("elected")) == 2
+    if every_cut:
+        # One way, from the coordinator to a node, which sees its heartbeat in storage and waits.
+        deaf, other = job.followers
+        warnings = len(deaf.events("warning"))
+        network.cut(address[job.coordinator], address[deaf])
+        stays_as_it_is([job.coordinator, other])
+        assert any(
+            "is alive, but does not answer" in each["message"] for each in deaf.events("warning")[warnings:]
+        )
+        assert len(job.events("elected")) == 2
 
-    # From storage alone: first a node, and then the coordinator.
-    for terms in (2, 3):
-        cut = job.followers[0] if terms == 2 else job.coordinator
-        network.cut(address[cut], HUB_ADDRESS, how="reject with tcp reset")
-        stays_as_it_is([each for each in job.jobs if each is not cut])
-        assert len(job.events("elected")) == terms
+        # From storage alone: first a node, and then the coordinator.
+        for terms in (2, 3):
+            cut = job.followers[0] if terms == 2 else job.coordinator
+            network.cut(address[cut], HUB_ADDRESS, how="reject with tcp reset")
+            stays_as_it_is([each for each in job.jobs if each is not cut])
+            assert len(job.events("elected")) == terms
     job.finish()
 
     listing = subprocess.check_output([*network.hub, *OUTLAST, "events", job.url, "--json"], text=True)

@@ -6,6 +6,8 @@ import signal
 import threading
 from pathlib import Path
 
+import pytest
+
 from rig.jobs import fault, listed
 
 FULL_START = "--rdzv-conf=last_call_timeout=60"
@@ -46,6 +48,7 @@ def test_a_node_preempted_at_the_start_and_a_rank_killed_during_an_election(clus
     assert not job.events("restored"), "the other rank of that node had the state"
 
 
+@pytest.mark.soak
 def test_a_coordinator_cut_from_storage_in_a_commit_makes_way(cluster, relay):
     job = cluster("1:2", FULL_START, "--heartbeat-timeout=3s")
     first = job.add(env={"AWS_ENDPOINT_URL": relay.endpoint})

@@ -42,6 +42,9 @@ values = st.recursive(
 )
 
 
+pytestmark = pytest.mark.fuzz
+
+
 def examples(count):
     """`make soak` sets FUZZ_FACTOR. Shrinking would take minutes."""
     return settings(max_examples=count * int(os.environ.get("FUZZ_FACTOR", 1)), phases=[Phase.generate])

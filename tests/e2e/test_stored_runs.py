@@ -11,7 +11,7 @@ import torch
 from outlast.ops.schema.stored import FORMAT_VERSION
 from rig.jobs import OUTLAST, listed, outlast
 
-STORED = Path(__file__).parent / "stored_runs"
+STORED = Path(__file__).parents[1] / "stored_runs"
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))

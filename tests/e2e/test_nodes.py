@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import psutil
+import pytest
 from msgspec.structs import replace
 
 from outlast.storage import Journal, open_store
@@ -25,7 +26,7 @@ def test_four_nodes_then_three_then_one_then_four_then_two(cluster):
     job.wait_for_training(3)
 
     job.wait_for(lambda: job.coordinator is not fourth, "a coordinator that is alive")
-    job.wait_for_seats()
+    job.wait_for_placement()
     job.kill(job.coordinator, job.followers[0])
     job.wait_for_training(1)
     (survivor,) = job.living
@@ -65,10 +66,10 @@ def test_each_node_killed_in_turn_and_then_the_whole_pool(cluster):
 
     job.kill(next(each for each in job.followers if each is not spare))
     job.wait_for_training(3, on=job.living)
-    job.wait_for_seats()
+    job.wait_for_placement()
     job.kill(job.coordinator)
     job.wait_for_training(2, on=job.living)
-    job.wait_for_seats()
+    job.wait_for_placement()
 
     waits = len(job.events("waiting"))
     job.kill(job.coordinator)
@@ -80,7 +81,7 @@ def test_each_node_killed_in_turn_and_then_the_whole_pool(cluster):
     job.wait_for_training(2, on=job.living)
     assert not job.events("restored")
 
-    job.wait_for_seats()
+    job.wait_for_placement()
     job.kill(*job.living)
     job.start(2)
     job.wait_for_training(2, on=job.living)
@@ -192,6 +193,7 @@ def test_a_coordinator_frozen_mid_commit_commits_and_deletes_nothing(cluster, mi
     assert listed("verify", job.url)
 
 
+@pytest.mark.soak
 def test_a_node_frozen_through_a_rollback_does_not_bring_its_state_back(cluster):
     faults = [fault("poison_head", None, None, "told", node=0), fault("gate", 3, None, "replay", node=0)]
     job = cluster(

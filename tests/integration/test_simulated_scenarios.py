@@ -1,0 +1,125 @@
+"""Scripted faults in the simulator, each under many timings. Every run also checks all invariants."""
+
+import pytest
+
+from simulator import Job, Shape, faults
+
+CUT_S = 30
+
+
+def in_many_timings(script, /, **shape):
+    return [Job(seed, Shape(**shape)).run(script) for seed in range(8)]
+
+
+def training(job):
+    job.wait_for(lambda: len(job.agents) == job.shape.nodes, "the agents")
+    job.wait_for_training(job.agents)
+    job.wait_for(lambda: len(job.invariants.record.nodes) == job.shape.nodes, "the placement to be stored")
+    return job.coordinator, [agent for agent in job.agents if not agent.is_coordinator]
+
+
+def stays_as_it_is(job, side):
+    """Those agents train alone, with no further change until the cut heals. Then all train again."""
+    heals_at = job.scheduler.now + CUT_S
+    job.wait_for_training(side)
+    changes, checkpoints = job.events("elected", "resized", "fault"), len(job.events("checkpoint"))
+    assert job.scheduler.now < heals_at - 10
+    job.sleep(heals_at - job.scheduler.now - 0.1)
+    assert job.events("elected", "resized", "fault") == changes
+    assert len(job.events("checkpoint")) > checkpoints
+    job.wait_for_training(job.agents)
+    job.end_soon()
+
+
+def numbers(job):
+    return [number for number, _ in job.steps]
+
+
+def test_a_coordinator_left_below_the_minimum_by_a_partition_gives_way():
+    def script(job):
+        alone, majority = training(job)
+        for other in majority:
+            job.network.cut(alone.host, other.host, CUT_S)
+        stays_as_it_is(job, majority)
+        assert [event["node"] for event in job.events("resigned")] == [alone.host.name]
+
+    for job in in_many_timings(script, min_nodes=2, step_s=0.5):
+        assert len(job.events("elected")) == 2
+
+
+def test_a_node_that_cannot_reach_a_live_coordinator_waits_and_says_so():
+    def script(job):
+        coordinator, (cut_off, other) = training(job)
+        job.network.cut(coordinator.host, cut_off.host, CUT_S)
+        stays_as_it_is(job, [coordinator, other])
+
+    for job in in_many_timings(script, min_nodes=2, step_s=0.5):
+        assert any("is alive, but does not answer" in each["message"] for each in job.events("warning"))
+        assert len(job.events("elected")) == 1
+
+
+@pytest.mark.parametrize("is_coordinator", [False, True])
+def test_a_node_cut_from_storage_sits_out_until_it_can_write(is_coordinator):
+    def script(job):
+        coordinator, followers = training(job)
+        cut_off = coordinator if is_coordinator else followers[0]
+        job.store.disturb(cut_off.host, CUT_S, failure_rate=1)
+        stays_as_it_is(job, [agent for agent in job.agents if agent is not cut_off])
+
+    for job in in_many_timings(script, min_nodes=2, step_s=0.5):
+        assert len(job.events("elected")) == 1 + is_coordinator
+        assert [event["cause"] for event in job.events("fault")] == ["node_lost"]
+
+
+def test_a_node_frozen_through_a_rollback_does_not_bring_its_state_back():
+    def script(job):
+        first, (sleeper,) = training(job)
+        job.wait_for(lambda: len(job.steps) > 10, "step 10")
+        sleeper.host.frozen_until = job.scheduler.now + 15
+        job.wait_for_training([first])
+        faults.poison_weights(job, first)
+        job.wait_for(lambda: job.invariants.record.timeline == 1, "the rollback")
+        # Now the sleeper alone holds any state, and it is far beyond the only checkpoint.
+        first.end()
+        done = len(job.steps)
+        job.wait_for_training([sleeper])
+        assert next(number for number, hosts in job.steps[done:] if hosts == {sleeper.host}) == 1
+        job.end_soon()
+
+    for job in in_many_timings(script, nodes=2, save_every=10_000):
+        assert [event["step"] for event in job.events("rollback")] == [0]
+
+
+@pytest.mark.parametrize("fault", [faults.kill_rank, faults.kill_agent, faults.lose_machine, faults.preempt])
+@pytest.mark.parametrize("is_coordinator", [False, True])
+def test_one_fault_in_a_plain_job_costs_no_finished_step(fault, is_coordinator):
+    def script(job):
+        coordinator, followers = training(job)
+        job.sleep(job.chance.random())
+        victim = coordinator if is_coordinator else followers[0]
+        fault(job, victim)
+        job.wait_for(lambda: job.events("fault"), "the fault")
+        job.wait_for_training(
+            [each for each in job.agents if each is not victim or fault is faults.kill_rank]
+        )
+        job.end_soon()
+
+    for job in in_many_timings(script):
+        assert not job.events("restored")
+        assert numbers(job) == sorted(numbers(job))
+
+
+@pytest.mark.parametrize("script", ["plain", "collective before the loop", "sharded"])
+def test_a_pool_that_is_preempted_whole_saves_its_last_step(script):
+    def preempt_all(job):
+        training(job)
+        job.sleep(job.chance.random())
+        faults.preempt_all(job, None)
+        job.wait_for(lambda: not job.agents, "all to exit")
+        record = job.invariants.record
+        assert (record.status, record.checkpoints[-1].step) == ("preempted", job.steps[-1][0])
+        job.end_soon()
+        job.start_agent()
+
+    for job in in_many_timings(preempt_all, script=script, save_every=10_000):
+        assert numbers(job) == list(range(1, job.last_step + 1))

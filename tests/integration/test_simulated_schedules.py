@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from outlast.daemon.control import job_state
 from outlast.daemon.control.run_state import RunState
 from outlast.storage.run import journal
+from outlast.storage.run.heartbeat import HeartbeatMonitor
 from outlast.storage.run.run import Run
 from simulator import Violation, simulate
 from simulator.faults import FAULTS
@@ -57,8 +57,9 @@ def prune_what_earlier_terms_committed(patch):
     patch.setattr(Run, "prune", lambda self: (self._retired.update(self.earlier.folders()), prune(self)))
 
 
-def call_no_regroup(patch):
-    patch.setattr(job_state, "_regroup", lambda state, after_step: (state, []))
+def never_time_a_silence(patch):
+    read = HeartbeatMonitor.read
+    patch.setattr(HeartbeatMonitor, "read", lambda self, term: (self.skip_gap(), read(self, term))[1])
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def call_no_regroup(patch):
         (trust_a_create_that_succeeded, "no lost commit"),
         (prune_what_earlier_terms_committed, "no lost commit"),
         (plan_without_the_journal, "no plan before its decision is stored"),
-        (call_no_regroup, "progress once faults stop"),
+        (never_time_a_silence, "progress once faults stop"),
     ],
 )
 def test_a_bug_is_caught_and_its_seed_is_named(monkeypatch, bug, invariant):

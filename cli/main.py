@@ -1,4 +1,4 @@
-"""Picks the verb, and turns errors into messages and exit codes."""
+"""Dispatches to a command, and turns errors into messages and exit codes."""
 
 import argparse
 import importlib
@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
         if argv[0] not in ("-h", "--help", "--version") and argv[0].startswith("-"):
             parser.error(f"the command comes before {argv[0].partition('=')[0]}")
         verb = parser.parse_args(argv[:1]).command
-        # Only the verb's own module is imported, so `outlast status` never waits for torch.
+        # Only this command's module is imported, so `outlast status` never waits for torch.
         module = importlib.import_module(f".commands.{verb}", __package__)
         summary = _VERBS[verb]
         code = module.main(

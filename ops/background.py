@@ -26,7 +26,7 @@ def in_background(call: Callable[[], T]) -> Future[T]:
 
 
 def for_each(call: Callable[[Item], None], items: Iterable[Item], threads: int = 4) -> None:
-    """Calls in parallel. After a failure no new call starts, and those under way are waited for."""
+    """Calls `call` on each item in parallel. After a failure, waits for running calls and starts no more."""
     todo = list(items)[::-1]
 
     def work() -> None:

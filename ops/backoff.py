@@ -19,7 +19,7 @@ class Backoff:
     longest_s: float
 
     def delay_s(self, failures: int) -> float:
-        """After this many failures in a row."""
+        """The delay after this many consecutive failures."""
         if failures < 1:
             return 0
         nominal_s = min(self.first_s * 2 ** min(failures - 1, _MAX_DOUBLINGS), self.longest_s)

@@ -19,7 +19,7 @@ class ExitCode(IntEnum):
 
 
 class OutlastError(Exception):
-    """Says what happened, where, and what to do. A restart would not help."""
+    """An error that a restart would not fix. Its message says what happened, where, and what to do."""
 
     exit_code = ExitCode.GAVE_UP
 
@@ -35,7 +35,7 @@ class RunInUse(UsageError):
 
 
 class GaveUp(OutlastError):
-    """Recovery has run out of things to try."""
+    """Recovery has failed, and has no remedy left to try."""
 
     def __init__(self, reason: str, traceback: str = "") -> None:
         super().__init__(reason)
@@ -43,7 +43,7 @@ class GaveUp(OutlastError):
 
 
 def format_error(error: OutlastError) -> str:
-    """The user's own traceback comes last, where the eye goes first."""
+    """Puts the script's traceback last, where it is easiest to see in a terminal."""
     text = "error: " + str(error).replace("\n", "\n       ") + "\n"
     if isinstance(error, GaveUp) and error.traceback:
         text += f"\nThe first failure was:\n{error.traceback.rstrip()}\n"
@@ -62,7 +62,7 @@ _OUT_OF_MEMORY_PHRASES = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # torch has a class for a device's OOM only, and a plain RuntimeError for the rest.
+    # torch raises OutOfMemoryError only for some device OOMs, and a plain RuntimeError for the rest.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_PHRASES)

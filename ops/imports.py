@@ -1,4 +1,4 @@
-"""Makes large imports, such as torch's, a third quicker."""
+"""Speeds up large imports, such as torch's, by about a third."""
 
 import contextlib
 import gc
@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def importing_for_good() -> Iterator[None]:
-    """What is made inside is never collected. That also spares the exit, and a fork's pages."""
+    """Pauses the garbage collector, and then freezes all objects so that it never scans them.
+
+    That also makes the exit faster, and keeps a forked child's pages shared.
+    """
     gc.disable()
     try:
         yield

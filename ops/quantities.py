@@ -1,4 +1,4 @@
-"""Durations and sizes, read as people type them and written as people read them."""
+"""Parses and formats durations, sizes, counts and switches."""
 
 import re
 

@@ -7,7 +7,7 @@ _HIDDEN = "***"
 _SECRET_NAME = re.compile(
     r"SECRET|TOKEN(?!IZER|S)|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY", re.I
 )
-# These say where a secret is, or whose it is.
+# Variables with these suffixes locate or identify a secret, and are not secret themselves.
 _POINTER_NAME = re.compile(r"_(ID|FILE|PATH|DIR|NAME)$", re.I)
 # Shorter values, such as "1" or "true", would blank out ordinary text.
 _MIN_SECRET_LENGTH = 6

@@ -1,6 +1,6 @@
 """A run in a folder or a bucket: its journal, checkpoints and events.
 
-The journal and all that a coordinator needs import no torch.
+The modules that a coordinator needs, such as the journal, do not import torch.
 """
 
 from .backends.store import StorageError, Store

@@ -1,4 +1,4 @@
-"""What runs in a rank: a training loop that survives faults and ends with the same bits."""
+"""The training API: loops that survive faults, and end with the same bits as an undisturbed run."""
 
 from .api.guard import Guard
 from .api.trainer import Trainer

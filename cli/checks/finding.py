@@ -20,5 +20,5 @@ def checkpoint_bytes(store: Store) -> int | None:
     try:
         record = Journal(store).read()
     except OutlastError:
-        return None  # The check of storage reports it.
+        return None  # The storage check reports this error.
     return max(ref.size for ref in record.checkpoints) if record and record.checkpoints else None

@@ -16,7 +16,7 @@ from ...storage import Store
 from ...storage.checkpoint.slot import SHARED_MEMORY, SHARED_MEMORY_ADVICE, new_slot
 from .finding import Finding, checkpoint_bytes
 
-# With no size to go by. Docker's and Kubernetes's default is 64 MiB.
+# The warning threshold if the state's size is unknown. Docker and Kubernetes default to 64 MiB.
 _LITTLE_SHARED_MEMORY_BYTES = 1024**3
 
 
@@ -42,7 +42,7 @@ def _shared_memory(state_bytes: int | None) -> Finding:
 
 
 def _devices() -> Finding:
-    # In a process of its own, since a bad GPU can hang or kill whoever touches it.
+    # In a subprocess, because a bad GPU can hang or kill the process that uses it.
     command = [sys.executable, "-P", "-m", "outlast.daemon.workers.devices"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=DEVICE_CHECK_TIMEOUT_S)

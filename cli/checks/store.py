@@ -1,4 +1,4 @@
-"""Tries all that a run needs of its storage, in a folder of its own that it removes again."""
+"""Tests every storage operation that a run needs, in a temporary folder."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _FILES = 4
 _FILE_BYTES = 16 * 1024**2
 _SLOW_REQUEST_S = 0.5
 _SLOW_BYTES_PER_S = 20 * 1024**2
-# A preempted node's usual notice.
+# The usual time between a preemption notice and the node's shutdown.
 _NOTICE_S = 30
 
 

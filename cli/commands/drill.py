@@ -75,7 +75,7 @@ def _visible_gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return items(visible)
     if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd"))):
-        return []  # Spares the import.
+        return []  # Avoids importing torch.
     import torch
 
     return [str(index) for index in range(torch.cuda.device_count())]

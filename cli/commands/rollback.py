@@ -26,7 +26,7 @@ def main(parser: Parser, argv: list[str]) -> int:
     options = parse(parser, argv)
     store, step = open_store(options.url), options.step
     try:
-        # The run would pass over a damaged one, and so go further back than was asked.
+        # The run would skip a damaged checkpoint, and so go further back than was asked.
         verify(store, checkpoint_at(Journal(store).read_existing(), step))
     except Damaged as error:
         checkpoint_at(Journal(store).read_existing(), step)  # A live run may have pruned it meanwhile.

@@ -37,7 +37,7 @@ def main(parser: Parser, argv: list[str]) -> int:
 
 
 def _watched(store: Store, status: dict[str, Any], interval_s: float) -> Iterator[dict[str, Any]]:
-    """A preempted run is waited for, and so is storage."""
+    """Yields the status until the run ends. It keeps polling through preemptions and storage errors."""
     yield status
     while status["status"] not in _ENDED:
         time.sleep(interval_s)

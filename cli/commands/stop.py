@@ -31,7 +31,7 @@ def _stop(store: Store, record: RunRecord) -> Edit:
     if record.status not in ("running", "preempted"):
         return None
     step, events = saved_step(record) or 0, []
-    # No later term will count the nodes that were lost.
+    # Record the lost nodes here, because no later term will count them.
     for peer in record.nodes:
         record, heartbeat = with_fault(record, "node_lost"), read_heartbeat(store, record.term)
         lost = {"node": peer.name, "message": f"node {peer.name} did not answer outlast stop"}

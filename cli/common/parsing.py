@@ -1,4 +1,4 @@
-"""What the verbs share in reading their arguments and printing their answers."""
+"""Argument parsing and output formatting that the commands share."""
 
 import argparse
 import itertools
@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """For argparse's `type`, which would hide the reason of a ValueError."""
+    """Wraps a parser for argparse's `type=`, which would otherwise hide the message of a ValueError."""
 
     def explained(text: str) -> T:
         try:
@@ -60,5 +60,5 @@ def local_time(seconds: float) -> str:
 
 
 def one_line(text: str) -> str:
-    """Stored text must not move the cursor or change the terminal's colours."""
+    """Replaces control characters, so that stored text cannot move the cursor or change colours."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text).strip()

@@ -1,4 +1,4 @@
-"""What `save`, `stop` and `rollback` share: asking a run's coordinator, or finding that it has none."""
+"""Sends a `save`, `stop` or `rollback` request to the coordinator, or edits the journal if there is none."""
 
 import argparse
 import contextlib
@@ -21,7 +21,7 @@ from .parsing import Parser, typed
 
 _LOOK_EVERY_S = 0.25
 
-# What a request does to a run that nobody holds, and the events that say so. None if it changes nothing.
+# The new record and its events, for a request applied without a coordinator. None if nothing changes.
 Edit = tuple[RunRecord, list[Event]] | None
 
 
@@ -30,7 +30,7 @@ class Liveness(Enum):
 
     ALIVE = auto()
     GONE = auto()
-    # Dead, frozen, or training on without being able to write.
+    # Its heartbeat has stopped: it is dead, frozen, or still training but unable to write to storage.
     SILENT = auto()
 
 
@@ -112,6 +112,6 @@ def _liveness_of(record: RunRecord, monitor: HeartbeatMonitor) -> Liveness:
     monitor.read(record.term)
     if record.is_alone and monitor.has_exited:
         return Liveness.GONE
-    # Other nodes may be alive, with steps to save, and about to elect one of themselves.
+    # Allow time for an election, because other nodes may be alive and have unsaved steps.
     election_s = 0 if record.is_alone else monitor.heartbeat.timeout_s if monitor.heartbeat else EXPIRY_S
     return Liveness.SILENT if monitor.silent_s > EXPIRY_S + election_s else Liveness.ALIVE

@@ -1,4 +1,4 @@
-"""Runs a script on local agents, once calm and once under faults. It serves `drill` and `demo`."""
+"""Runs a script on local agents, once without faults (the calm run) and once with, for `drill` and `demo`."""
 
 from .drill import Drill, Outcome
 from .schedule import FAULTS

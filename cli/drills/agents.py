@@ -48,7 +48,7 @@ class Agent:
 
     @property
     def rank_pids(self) -> list[int]:
-        """Of those that are alive."""
+        """The process ids of this agent's live ranks."""
         started = {event["pid"] for event in self.events if event["kind"] == "rank_started"}
         return sorted(started & {process.pid for process in self._family()})
 
@@ -56,7 +56,7 @@ class Agent:
         return any(event["kind"] == kind and event.get("node") == self.name for event in self.events)
 
     def signal_all(self, number: signal.Signals) -> None:
-        """Not to the fork server, which then clears up after the agent."""
+        """Signals the agent and its ranks. The fork server is left running, to clean up after the agent."""
         self.is_struck = True
         struck = {self.process.pid, *self.rank_pids}
         for process in self._family():
@@ -91,7 +91,7 @@ class Agent:
 
 
 def _as_event(line: str) -> Event | None:
-    # A rank may have left a line unfinished before it.
+    # The event may follow a rank's unfinished output on the same line.
     with contextlib.suppress(ValueError, RecursionError):
         found = json.loads(line[line.index('{"time": ') :])
         return found if {"kind", "step", "level"} <= found.keys() else None

@@ -1,4 +1,4 @@
-"""Says where a drill's two runs part, and what most likely made them."""
+"""Explains where a drill's two runs diverge, and the most likely cause."""
 
 from ...ops.schema.events import Event
 from ..common.parsing import one_line

@@ -1,4 +1,4 @@
-"""The two runs of a drill, and what is said of them."""
+"""Runs a drill's two jobs, and prints the comparison."""
 
 import contextlib
 import operator
@@ -27,7 +27,7 @@ from .schedule import ADD, FAULTS, NEED_A_TRAINER, NODE_LOSSES, schedule
 
 _LEAST_STEP_TIMEOUT_S = 3
 _STEP_TIMEOUT_MARGIN = 5
-# A short drill moves the weights little, so their norm alone would let any mistake pass.
+# A short drill barely moves the weights, so a tolerance relative to their norm alone would miss errors.
 _TOLERANCE = Distance(of_norm=1e-3, of_movement=0.02)
 
 
@@ -37,9 +37,9 @@ class Outcome:
     output: list[str]
     calm_weights: str
     faulted_weights: str
-    # Where the runs part and why, if they ended differently.
+    # Where the runs diverge and why, if they ended differently.
     difference: str | None
-    # How far apart they ended, for a script that is not promised the same bits.
+    # How far apart they ended, for a script whose result need not be bit-exact.
     distance: Distance | None
 
 
@@ -53,7 +53,7 @@ class Drill:
         self._terminal.say(text, STDOUT)
 
     def run(self) -> Outcome:
-        # The agents have sessions of their own, so they must be ended on the way out.
+        # Exit through SystemExit, to kill the agents. They have their own sessions, and miss these signals.
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: sys.exit(ExitCode.PREEMPTED))
         if self._recipe.pool.max_nodes == 1 and (asked := {*NODE_LOSSES, ADD} & set(self._faults or ())):
@@ -98,11 +98,11 @@ class Drill:
 
     def _run_faulted(self, calm: History, scratch: Path) -> tuple[History, Job]:
         least = self._recipe.pool.min_nodes
-        # Where the result may depend on the size, a further node is only ever a spare.
+        # If the result may depend on the world size, added nodes are only spares.
         most = self._recipe.pool.max_nodes if self._can_resize else least
         pool = max(most, least + 1) if most > 1 else 1
         planned = schedule(self._choose_faults(pool), calm.final.step, least, pool, self._chance)
-        # An unchanged script's budget is never refilled.
+        # An unchanged script may never reset its restart budget, so allow one more restart for each fault.
         defaults = {"max-restarts": str(DEFAULT_MAX_RESTARTS + len(planned)), "heartbeat-timeout": "4s"}
         if self._has_trainer:
             timeout_s = max(_LEAST_STEP_TIMEOUT_S, _STEP_TIMEOUT_MARGIN * max(calm.step_times))

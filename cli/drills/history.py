@@ -1,4 +1,4 @@
-"""The states that a run went through, and where those of two runs first part."""
+"""The states that a run went through, and where two runs first diverge."""
 
 import array
 import itertools
@@ -15,7 +15,7 @@ from ...ops.ipc.drill_channel import Stepped
 class Moment:
     step: int
     world_size: int
-    # The last fault before it.
+    # The last fault that was injected before this step.
     after: str | None
     names: tuple[str, ...]
     hashes: bytes
@@ -27,7 +27,7 @@ class History:
         self.first_loss: float | None = None
         self.first_sketches: dict[str, tuple[float, ...]] = {}
         self.steps_done = 0
-        # For a Trainer, the last pass through each step. Else every step that was done, in order.
+        # For a Trainer, the latest state at each step number. Otherwise, every step that was run, in order.
         self.moments: dict[int, Moment] = {}
         self._names: tuple[str, ...] = ()
         self._times: list[float] = []
@@ -59,14 +59,14 @@ class History:
 
 
 class Distance(NamedTuple):
-    """About how far two final states lie apart, over their norm and over how far training has moved them."""
+    """Roughly how far apart two final states are, relative to their norm and to their change in training."""
 
     of_norm: float
     of_movement: float
 
 
 def distance(calm: History, faulted: History) -> Distance | None:
-    """None if the same bits are promised."""
+    """None if the runs have no comparable sketches, as when the result must be bit-exact."""
     ours, theirs = (each.last.sketches if each.last else {} for each in (calm, faulted))
     if not ours or ours.keys() != theirs.keys():
         return None
@@ -97,7 +97,7 @@ def differing(one: Moment, other: Moment) -> list[str]:
 def first_difference(
     calm: History, faulted: History, has_trainer: bool, has_ended: bool
 ) -> tuple[Moment, Moment] | None:
-    """The calm and the stormy state at the first step that differs, unless the two runs ended alike."""
+    """Both runs' states at the first step where they differ. None if the runs ended identically."""
     if calm.final.hashes == faulted.final.hashes:
         return None
     at_the_end = (calm.final, faulted.final) if has_ended else None
@@ -107,7 +107,7 @@ def first_difference(
             for step in sorted(calm.moments.keys() & faulted.moments)
         )
         return next((pair for pair in pairs if pair[0].hashes != pair[1].hashes), at_the_end)
-    # An unchanged script does not say where it has resumed, so its states are looked up among the calm run's.
+    # An unchanged script reports no step numbers, so each of its states is looked up in the calm run.
     steps_by_state, matched = {moment.hashes: step for step, moment in calm.moments.items()}, 0
     for moment in faulted.moments.values():
         if moment.hashes not in steps_by_state:

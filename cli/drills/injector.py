@@ -1,4 +1,4 @@
-"""Strikes a running job by the schedule, and times what each fault costs."""
+"""Injects the scheduled faults into a running job, and measures what each one costs."""
 
 import os
 import random
@@ -13,7 +13,7 @@ from .agents import Agent
 from .job import Job
 from .schedule import ADD, NODE_LOSSES, Planned
 
-# Lets the coordinator notice a node that is ready, before quick steps use up the schedule.
+# Time for the coordinator to notice a new node, before fast steps run past the next scheduled fault.
 _SETTLING_S = 0.3
 
 
@@ -76,7 +76,7 @@ class FaultInjector:
         return Resume(inject_nan=fault == "nan")
 
     def is_holding(self, stepped: Stepped, now: float) -> bool:
-        """A real job trains on while a node starts up. A drill's would be over by then, so it waits."""
+        """Whether to hold the job while a new node starts. A short drill would otherwise end before that."""
         if newcomer := self._newcomer:
             starts_alone = stepped.step is not None and not stepped.restart_together
             is_ready = len(self._job.arrived.intersection(newcomer.rank_pids)) >= self._ranks
@@ -87,7 +87,7 @@ class FaultInjector:
         return now < self._resume_at
 
     def _is_a_spare(self, injection: Injection, world_size: int) -> bool:
-        """Whether the job has no use yet for the node that was added, so that no regroup will come."""
+        """Whether the added node stays a spare, so that no regroup will follow."""
         sizes = [self._ranks] * len(self._job.living)
         return injection.fault == ADD and len(choose(sizes, self._pool)) * self._ranks == world_size
 
@@ -106,7 +106,7 @@ class FaultInjector:
             self._newcomer = job.add_node()
             return f"node {self._newcomer.number}"
         if fault not in NODE_LOSSES:
-            # Not the same node again, which would soon be shut out.
+            # Pick another node than last time, because repeated faults would get it quarantined.
             self._last_victim = victim = self._choose(but=self._last_victim)
             os.kill(
                 self._chance.choice(victim.rank_pids), signal.SIGSTOP if fault == "hang" else signal.SIGKILL
@@ -125,8 +125,8 @@ class FaultInjector:
         return f"node {victim.number}"
 
     def _choose(self, but: Agent | None) -> Agent:
-        """A spare's loss would go unnoticed."""
-        # The coordinator seats nodes in the order in which they came.
+        """Picks a node that trains, because losing a spare would not affect the job."""
+        # The coordinator places nodes in the order in which they joined.
         living = self._job.living
         working = [living[index] for index in choose([self._ranks] * len(living), self._pool)]
         return self._chance.choice([agent for agent in working if agent is not but] or working)

@@ -22,7 +22,7 @@ _TITLES = {"calm": "calm run", "faults": "run under faults"}
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    # Flags of `outlast run` by name, with no text for a switch.
+    # Flags of `outlast run` by name. A switch has an empty value.
     flags: dict[str, str]
     command: list[str]
     pool: Pool
@@ -90,7 +90,7 @@ class Job:
         return self.agents[-1]
 
     def listen(self, timeout_s: float) -> Iterator[tuple[MessageSocket, Stepped]]:
-        """Each step is held until its line gets an answer."""
+        """Yields each step report with its connection. The rank waits until it is sent a `Resume`."""
         poller = select.poll()
         for source in (self._listener, *self._lines):
             poller.register(source, select.POLLIN)

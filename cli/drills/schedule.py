@@ -1,4 +1,4 @@
-"""Which fault strikes after which step. The same seed gives the same schedule."""
+"""Decides which fault is injected after which step. The same seed gives the same schedule."""
 
 import random
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ ADD = "add-node"
 RANK_FAULTS = ("kill-rank", "hang", "nan")
 NODE_LOSSES = ("kill-node", "kill-coordinator", "freeze-node", "preempt")
 FAULTS = (*RANK_FAULTS, *NODE_LOSSES, ADD)
-# Without a Trainer, nothing tells Outlast of a NaN, nor a hang from a validation.
+# Without a Trainer or a Guard, Outlast cannot see a NaN, or tell a hang from a long validation.
 NEED_A_TRAINER = ("hang", "nan")
 _STEPS_FOR_A_FAULT = 3
 
@@ -24,7 +24,7 @@ class Planned:
 def schedule(
     faults: Sequence[str], steps: int, least: int, most: int, chance: random.Random
 ) -> list[Planned]:
-    """Starts on `least` nodes. One is added where a loss would leave too few, but none past `most`."""
+    """Starts on `least` nodes. Adds a node before any loss that would leave too few, up to `most`."""
     order, nodes = [], least
     for fault in faults:
         if fault in NODE_LOSSES and nodes == least < most:

@@ -1,4 +1,4 @@
-"""A stand-in for the working folder, so that one run does not find the files that the other wrote."""
+"""A mirror of the working folder, so that neither run finds the files that the other wrote."""
 
 import contextlib
 import itertools
@@ -13,12 +13,12 @@ _ALL_COPIES_BYTES = 1024**3
 
 
 def stand_in_for(folder: Path, root: Path) -> Path:
-    """Files are copied, the newest first, and the rest is linked, above `folder` too."""
+    """Mirrors `folder` and its parents under `root` with symlinks, and copies the newest files in it."""
     for parent in folder.parents:
         _link_entries(parent, root / parent.relative_to("/"), skip={folder, *folder.parents}, depth=0)
     links = _link_entries(folder, here := root / folder.relative_to("/"), skip=set(), depth=_COPIED_DEPTH)
     room = _ALL_COPIES_BYTES
-    # Those that the script wrote when it last ran are the ones that it would write to again.
+    # Newest first, because the script is most likely to overwrite the files that it wrote last time.
     for link in sorted(filter(os.path.isfile, links), key=os.path.getmtime, reverse=True):
         source, size = link.readlink(), link.stat().st_size
         if size <= min(room, _LARGEST_COPY_BYTES) and os.access(source, os.R_OK | os.W_OK):

@@ -61,7 +61,7 @@ def host_and_port(text: str) -> tuple[str, int | None] | None:
 
 
 def rendezvous_settings(text: str) -> dict[str, Any]:
-    """torchrun has more keys, for work that Outlast does in another way."""
+    """Parses --rdzv-conf. torchrun's other keys are ignored, because they do not apply to Outlast."""
     parsers = {"last_call_timeout": wait, "join_timeout": parse_duration, "is_host": parse_switch}
     pairs = [item.partition("=") for item in text.split(",") if item.strip()]
     if not all(key.strip() and value.strip() for key, _, value in pairs):

@@ -1,4 +1,4 @@
-"""From the flags of `outlast run` to the way in which its nodes find each other."""
+"""Turns the flags of `outlast run` into the settings by which its nodes find each other."""
 
 import argparse
 
@@ -36,7 +36,7 @@ def pool_of(options: argparse.Namespace, ranks: int) -> Pool:
 
 
 def ranks_port(options: argparse.Namespace, pool: Pool) -> int:
-    """0 for any free one. With several nodes, the port on a torchrun command line is the agents' own."""
+    """The ranks' MASTER_PORT, or 0 for any free port. With several nodes, the agents use the given port."""
     if pool.max_nodes > 1:
         return 0
     if options.master_port is not None:

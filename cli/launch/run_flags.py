@@ -174,9 +174,9 @@ TORCHRUN = (
 
 
 def parse_flags(parser: Parser, argv: list[str], more: tuple[Flag, ...] = ()) -> argparse.Namespace:
-    """`given` holds the text of each flag that was typed or set, by name. A switch's is empty.
+    """Parses the flags and their environment variables, and adds two dicts of text by flag name.
 
-    `resolved` holds the defaults too.
+    `given` has the flags that were typed or set, with "" for a switch. `resolved` has the defaults too.
     """
     parser.usage = f"{parser.prog} [flags] SCRIPT [ARGS ...]"
     parser.epilog = __doc__ and __doc__.partition(". ")[2]
@@ -211,7 +211,7 @@ def _declare(group: Any, flag: Flag) -> None:
 
 
 def _respell(argv: list[str]) -> list[str]:
-    """Takes torchrun's --nproc_per_node too, and fences off the script's own arguments."""
+    """Accepts underscores, as in --nproc_per_node, and puts `--` before the script and its arguments."""
     switches = {
         name for flag in (*OWN, *TORCHRUN) if not flag.metavar for name in (f"--{flag.name}", flag.short)
     }

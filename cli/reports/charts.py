@@ -42,7 +42,7 @@ class Chart:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in points)
 
     def curve(self, points: Sequence[Point]) -> tuple[str, str]:
-        """The median of each stretch too narrow to tell apart, and a band from its least to its most."""
+        """Groups points that are too close to draw apart. Returns their median line and min-max band."""
         size = math.ceil(len(points) / _MOST_POINTS) or 1
         stretches = [points[start : start + size] for start in range(0, len(points), size)]
 

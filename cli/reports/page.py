@@ -1,4 +1,4 @@
-"""Fills the report's template. Jinja escapes every value, and the page may load and run nothing."""
+"""Renders the report's template. Jinja escapes every value, and the page may not fetch or run anything."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a report tells, read from a run's storage."""
+"""The data of a report, read from a run's storage."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ class ReportData:
         return [(step_of(row), value) for row in self.rows if (value := row.get(name)) is not None]
 
     def last_figures(self) -> dict[str, float]:
-        """The newest value of each figure that the script has named."""
+        """The newest value of each of the script's training and validation metrics."""
         return {
             name: value
             for row in self.rows
@@ -38,7 +38,7 @@ class ReportData:
         }
 
     def world_sizes(self) -> list[tuple[float, float]]:
-        """Each with the time from which it held."""
+        """A (time, world size) pair for each change of the world size."""
         changes: list[tuple[float, float]] = []
         for event in self.events:
             kind, time = event["kind"], event["time"]
@@ -48,7 +48,7 @@ class ReportData:
                 changes.append((time, event.get("ranks", 1)))
             elif kind in _IDLE_FROM:
                 changes.append((time, 0))
-            elif "last_seen" in event:  # A coordinator has died, and could not say so.
+            elif "last_seen" in event:  # A coordinator died, and training stopped at its last heartbeat.
                 changes.append((event["last_seen"], 0))
         changes.sort(key=lambda change: change[0])
         if changes and self.status["status"] == "running":

@@ -1,4 +1,4 @@
-"""A rank's end of its ties to the agent, which it inherits as file descriptors."""
+"""A rank's socket to its agent and the files that they share, inherited as file descriptors."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ CHANNEL_VARIABLE = "_OUTLAST_CHANNEL"
 RUN_ID_VARIABLE = "_OUTLAST_RUN_ID"
 RUN_URL_VARIABLE = "OUTLAST_RUN_URL"
 REPLAY_VARIABLE = "_OUTLAST_REPLAY"
-# Lets a replacement rank make torch's default group, although its peers are past that point.
+# Lets a replacement rank call init_process_group alone, while its peers are already training.
 LAZY_GLOO_VARIABLE = "TORCH_GLOO_LAZY_INIT"
 
 
@@ -36,6 +36,6 @@ class AgentChannel:
 @functools.cache
 def agent_channel() -> AgentChannel | None:
     """None in a process that no agent started."""
-    # Taken out of the environment so that this process's children do not pose as the rank.
+    # Removed from the environment, so that child processes do not mistake themselves for the rank.
     fds = os.environ.pop(CHANNEL_VARIABLE, None)
     return AgentChannel(*map(int, fds.split(","))) if fds else None

@@ -1,4 +1,4 @@
-"""Under `outlast drill`, the main rank shows the drill its state after each step, and waits to be let go."""
+"""Under `outlast drill`, the main rank reports its state after each step, and waits for a `Resume`."""
 
 import functools
 import os
@@ -23,13 +23,13 @@ class Stepped(Struct, frozen=True, tag=True, kw_only=True):
     world_size: int
     # Changes with each recovery.
     generation: str
-    # The rest is known only of a Trainer or a Guard.
+    # The remaining fields are set only by a Trainer or a Guard.
     step: int | None = None
     total_steps: int = 0
     loss: float | None = None
     restart_together: bool = False
     can_resize: bool = True
-    # Where only closeness is promised: each tensor's norm, and its projections on fixed directions.
+    # For results that need not be bit-exact: each tensor's norm, and its projections on fixed directions.
     sketches: dict[str, tuple[float, ...]] = {}
 
 

@@ -16,7 +16,7 @@ def frame(message: msgspec.Struct) -> bytes:
 
 
 class Unframer:
-    """Raises ValueError for bytes that are not messages of the given type."""
+    """Splits a byte stream into messages. Raises ValueError if they are not of the given type."""
 
     def __init__(self, message_type: Any, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
         self._max_bytes = max_bytes

@@ -1,6 +1,7 @@
-"""Everything that a rank and its agent say to each other.
+"""The messages between a rank and its agent.
 
-A rank that is not training is Ready. When all are, each gets a Plan, carries it out, and is Ready again.
+A rank that is not training sends Ready. Once all ranks have, each gets a Plan, carries it out, and sends
+Ready again.
 """
 
 from typing import Any, Literal
@@ -16,7 +17,7 @@ class Position(Struct, frozen=True):
     timeline: int
     step: int
     cursor: int
-    # The term and generation that computed it. Only states that agree in this too have the same bits.
+    # The term and generation that computed the state. States are bit-identical only if this matches too.
     made_in: tuple[int, int] = (0, 0)
     # Validation changes the state too, through schedules and early stopping.
     validated: bool = False
@@ -51,16 +52,16 @@ class Fault(Struct, frozen=True, kw_only=True):
     ]
     step: int
     message: str
-    # The data of the attempt, and the starts of the micro-batches in it that were not finite.
+    # The step's data range, and the start cursors of its non-finite micro-batches.
     batch: Span | None = None
     suspects: tuple[int, ...] = ()
-    # For an OOM that smaller micro-batches could mend: the first step that may use them.
+    # For an OOM that smaller micro-batches could fix: the first step that may use them.
     split_from: int | None = None
     rank: int | None = None
     node: str | None = None
     traceback: str = ""
     stack: str = ""
-    # Kept in a file of its own: every rank's stack for a hang, and memory figures for an OOM.
+    # Stored in a separate file: every rank's stack for a hang, and memory usage for an OOM.
     report: str = ""
 
 
@@ -68,7 +69,7 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     """A rank has entered a training loop."""
 
     identity: dict[str, str]
-    # Such as "1000 steps": tells a loop that has ended from one that is to go further.
+    # Such as "1000 steps". On resume, it distinguishes a finished loop from one with a new target.
     target: str
     total_steps: int
     # None if the loop cannot split its micro-batches.
@@ -78,11 +79,11 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     restart_together: bool = False
     # False if its steps use torch's own collectives, which block until every rank has joined.
     can_abandon_step: bool = True
-    # The number of different parts that the ranks' state has. None if each rank has its own.
+    # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = 1
     validates: bool = False
     ranking: Ranking | None = None
-    # All that was set, for people to read. Unlike the identity, it may change when the run is resumed.
+    # All settings, for display. Unlike `identity`, they may change when the run is resumed.
     settings: dict[str, str] = {}
 
 
@@ -91,14 +92,14 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     position: Position | None
     # The last step that peers can finish without this rank.
     served_step: int
-    # Names the process group and how far it has got. It is kept if all ranks agree.
+    # Identifies the process group and counts its collectives. The group is reused if all marks are equal.
     group_mark: str | None = None
     fault: Fault | None = None
     finished: bool = False
-    # The decisions that the state was made under. A node that was away may have missed some.
+    # The skips and splits that the state was computed under. A disconnected node may have missed some.
     skips: tuple[Span, ...] = ()
     splits: tuple[Split, ...] = ()
-    # A position can be trained from only if each of its shards has a holder.
+    # Training can continue from a position only if each of its shards is held by some rank.
     shard: Shard = Shard()
 
 
@@ -114,12 +115,12 @@ class StepDone(Struct, frozen=True, tag=True):
     row: Row
     # By rank.
     compute_times: tuple[ComputeTime, ...]
-    # How long a snapshot has held this rank up since the step before.
+    # How long snapshots have stalled this rank since the previous step.
     stall_s: float
 
 
 class Recorded(Struct, frozen=True, tag=True):
-    """Rows that have gained figures, or that a new coordinator may lack."""
+    """History rows that have gained validation metrics, or that a new coordinator may lack."""
 
     rows: list[Row]
 
@@ -144,14 +145,14 @@ class SaveDelayed(Struct, frozen=True, tag=True):
 
 
 class Contents(Struct, frozen=True):
-    """A snapshot, or what one rank knows of it, less the tensors' bytes."""
+    """The metadata of a snapshot, or of one rank's part of it. It holds no tensor data."""
 
-    # From rank 0 only.
+    # The encoded state, with names in place of its tensors. Only rank 0 sends it.
     tree: bytes
     tensors: dict[str, TensorEntry]
     # State that differs by rank.
     rank_trees: tuple[bytes, ...] = ()
-    # Parameters that do not train are stored once. They are left out if an upload has this digest already.
+    # Frozen parameters are stored once. They are left out if an earlier upload has this digest.
     frozen_digest: str = ""
     frozen_tensors: dict[str, TensorEntry] = {}
 
@@ -179,7 +180,7 @@ class Crashed(Struct, frozen=True, tag=True, kw_only=True):
     message: str
     traceback: str
     out_of_memory: bool
-    # Set when no restart can help.
+    # Set if a restart would not help.
     exit_code: int | None
 
 
@@ -198,42 +199,42 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     # A rank that lacks the position and is no receiver reads `checkpoint`, or makes the state of step 0.
     transfers: tuple[Transfer, ...] = ()
     checkpoint: CheckpointRef | None = None
-    # Files of that checkpoint that are still in this node's memory, by path.
+    # Files of that checkpoint that are still in this node's memory: name -> (slot's path, extent).
     in_memory: dict[str, tuple[str, Extent]] = {}
     action: Literal["train", "validate", "sync", "save", "save_incident", "finish", "exit"]
     exit_code: int = 0
-    # Where `break` or `stop()` ended this loop, in case a recovery has gone back before that.
+    # The step at which `break` or `stop()` ended this loop, so that it ends there again after a recovery.
     end_step: int | None = None
     storage_timeout_s: float = 0
     incident: Fault | None = None
     skips: tuple[Span, ...] = ()
     splits: tuple[Split, ...] = ()
-    # Steps up to this one have been seen before.
+    # Steps up to this one have been run before, and count as replayed.
     furthest_step: int = 0
     # Look for non-finite values at every step, to find where they begin.
     careful: bool = False
     uploading: bool = False
     frozen_digest: str = ""
-    # A snapshot is owed once any of these steps is done.
+    # A snapshot is due once any of these steps is done.
     saves_due: tuple[int, ...] = ()
-    # Ranks have come or gone, so torch's default process group no longer reaches everyone.
+    # Ranks have joined or left, so torch's default process group is out of date.
     stale_default_group: bool = False
 
 
 class Regroup(Struct, frozen=True, tag=True):
-    """Abandon any step beyond `after_step`, and be Ready."""
+    """Tells a rank to abandon any step after `after_step`, and to send Ready."""
 
     after_step: int = -1
-    # Set when the run is stopping, so that a paused rank leaves what it is doing.
+    # Set when the run is stopping, so that a rank inside `paused()` is interrupted.
     exit_code: int = 0
 
 
 class RegroupSoon(Struct, frozen=True, tag=True):
-    """Agree with the others on a step to stop after, so that no work is lost, and be Ready."""
+    """Tells the ranks to agree on a step to stop after, so that no work is lost, and then to send Ready."""
 
 
 class SaveNow(Struct, frozen=True, tag=True):
-    """Take a snapshot, unless one beyond `last_step` is already on its way."""
+    """Tells a rank to take a snapshot, unless it has already taken one of a step after `last_step`."""
 
     last_step: int
 

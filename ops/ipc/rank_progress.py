@@ -1,4 +1,4 @@
-"""A few shared words in which a rank shows its progress, for the agent to read from outside."""
+"""Counters in shared memory, through which the agent reads a rank's progress even if the rank is stuck."""
 
 import mmap
 import os
@@ -7,7 +7,7 @@ from enum import IntEnum
 
 class Phase(IntEnum):
     STARTING = 0
-    # A script without a Trainer, seen through its optimizer's steps.
+    # A script without a Trainer or a Guard. Its optimizer's steps count as progress.
     SCRIPT = 1
     AWAITING_PLAN = 2
     RESTORING = 3
@@ -22,13 +22,13 @@ class Phase(IntEnum):
     PAUSED = 11
     AFTER_LOOP = 12
     AWAITING_PEERS = 13
-    # By an exception, so its peers are still in the loop.
+    # The rank left its loop by an exception, so its peers are still in theirs.
     LEFT_LOOP = 14
     VALIDATING = 15
 
     @property
     def activity(self) -> str:
-        """Fits after "while"."""
+        """A phrase for messages, to follow the word "while"."""
         spelled_out = {
             Phase.SCRIPT: "running its script",
             Phase.AWAITING_PLAN: "waiting for the next generation",
@@ -61,11 +61,11 @@ class RankProgress:
         words[_TICKS] += 1
 
     def show_alive(self) -> None:
-        """For a rank that waits on others: it has not moved, but it is not the one that is stuck."""
+        """Shows that this rank is waiting for others, and not hung. It adds to `ticks`, but not `moves`."""
         self._words[_TICKS] += 1
 
     def show_warm(self) -> None:
-        """A step in which this rank computed has been finished, so its peers have warmed up too."""
+        """Call it after a step that this rank computed in. By then its peers have warmed up too."""
         self._words[_IS_WARM] = 1
 
     def show_signal(self, number: int) -> None:

@@ -4,6 +4,6 @@ from typing import Annotated
 
 from msgspec import Meta
 
-# A span of time, or a moment of the wall clock up to the year 5000.
+# A duration, or a Unix timestamp up to about the year 5000.
 Seconds = Annotated[float, Meta(ge=-1e11, le=1e11)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]

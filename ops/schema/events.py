@@ -11,7 +11,7 @@ CAUSES: tuple[Cause, ...] = get_args(Cause)
 Event = dict[str, Any]
 
 _MAX_TEXT_CHARACTERS = 16_000
-# Ours, and free of credentials. Programs open them, so they must stay as they are.
+# Paths and URLs without credentials. Programs open them, so they are not redacted or shortened.
 _LOCATIONS = ("url", "report", "log_dir")
 
 

@@ -8,7 +8,7 @@ FORMAT_VERSION = 1
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """A range of the data cursor, with `end` left out."""
+    """A range of the data cursor. `end` is exclusive."""
 
     start: int
     end: int
@@ -25,14 +25,14 @@ def micro_size_at(step: int, configured: int, splits: tuple[Split, ...]) -> int:
     return min([configured, *(split.micro_size for split in splits if split.step <= step)])
 
 
-# One step's figures, by name. None stands for one that is not finite.
+# One step's metrics, by name. None stands for a value that is not finite.
 Row = dict[str, int | float | None]
 # The validation scores of the model and of its EMA.
 Scores = tuple[float | None, float | None]
 
 
 class Ranking(Struct, frozen=True):
-    """Which checkpoints are the best, and how many of them are kept."""
+    """How checkpoints are ranked, and how many of the best are kept."""
 
     metric: str
     maximize: bool
@@ -40,7 +40,7 @@ class Ranking(Struct, frozen=True):
 
 
 class Piece(Struct, frozen=True, array_like=True):
-    """A box cut from a tensor, stored in one file under the tensor's name."""
+    """A rectangular slice of a tensor, stored in one file under the tensor's name."""
 
     file: str
     offset: tuple[int, ...]

@@ -1,24 +1,24 @@
-"""What a run has done and what its time went into, over all of its terms. Every figure only grows."""
+"""Cumulative counters of a run's work and time, over all of its terms."""
 
 from msgspec import Struct
 
 from .bounds import Seconds
 from .events import CAUSES
 
-# What time can be lost to.
+# The causes that lost time is attributed to.
 LOSSES: tuple[str, ...] = (*CAUSES, "startup", "resize", "waiting", "checkpoint", "rollback", "shutdown")
 PHASES: tuple[str, ...] = ("data", "forward", "backward", "exchange", "update")
 RECOVERY_BOUNDS_S: tuple[float, ...] = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
 
 
 class Tally(Struct, frozen=True, kw_only=True):
-    # Up to this moment of the wall clock, each second is either useful or lost. 0 before the first term.
+    # All time up to this timestamp is counted, as useful or as lost. 0 before the first term.
     time: Seconds = 0
     useful_s: Seconds = 0
     lost_s: dict[str, Seconds] = {}
 
     furthest_step: int = 0
-    # The last step that nothing disturbed, and when any step was last finished.
+    # The duration of the last undisturbed step, and the time at which the latest step finished.
     step_s: Seconds = 0
     stepped_at: Seconds = 0
     steps: int = 0
@@ -26,7 +26,7 @@ class Tally(Struct, frozen=True, kw_only=True):
     samples: int = 0
     phase_s: dict[str, Seconds] = {}
 
-    # How many recoveries took at most each of RECOVERY_BOUNDS_S, and last how many there were.
+    # A cumulative histogram of recovery times over RECOVERY_BOUNDS_S. The last entry is the total count.
     recoveries: tuple[int, ...] = (0,) * (len(RECOVERY_BOUNDS_S) + 1)
     recovery_s: Seconds = 0
 

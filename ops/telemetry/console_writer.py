@@ -58,5 +58,5 @@ class ConsoleWriter:
 
 
 def is_file(fd: int) -> bool:
-    """Unlike a pipe or a terminal, a file has no far end that can close or stall."""
+    """Unlike a pipe or a terminal, a regular file has no reader that can close or stall."""
     return os.path.isfile(fd)

@@ -30,7 +30,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def listen_for_scrapes(host: str, port: int | None) -> socket.socket:
-    """With no port asked for, a second run on the machine takes a free one."""
+    """If `port` is None, uses the default port, or any free one if that is taken."""
     if port is None:
         with contextlib.suppress(UsageError):
             return listen(host, DEFAULT_PORT, "--metrics-port")

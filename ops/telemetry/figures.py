@@ -1,4 +1,4 @@
-"""What an agent knows at one moment, of its own node and, if it coordinates, of the job."""
+"""The values behind an agent's metrics: those of its node and, on the coordinator, of the job."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -17,7 +17,7 @@ class JobFigures:
     state: State
     step: int
     target_step: int | None
-    # The last step's row of the history, and the figures of the last validation.
+    # The last step's history row, and the metrics of the last validation.
     row: Row
     validation: Row
     world_size: int
@@ -41,5 +41,5 @@ class NodeFigures:
     is_training: bool = False
     is_shut_out: bool = False
     memory_limit_bytes: int | None = None
-    # Those that were laid at this node's door.
+    # Faults that began on this node, by cause.
     faults: dict[str, int] = field(default_factory=dict)

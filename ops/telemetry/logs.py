@@ -19,7 +19,7 @@ _LEVELS = {
     ),
     **dict.fromkeys(("node_refused", "node_shut_out", "straggler"), logging.WARNING),
 }
-# Too long or too dull for a terminal; `outlast events --json` has them.
+# Fields that would clutter a terminal. `outlast events --json` shows them.
 _NOT_ON_A_TERMINAL = ("time", "traceback", "stack")
 
 

@@ -1,4 +1,4 @@
-"""The Prometheus metrics of one agent. Only the coordinator shows the job's, so that they sum over nodes."""
+"""One agent's Prometheus metrics. Only the coordinator exports the job's, so that sums count them once."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ from ..schema.stored import Row
 from ..schema.tally import LOSSES, PHASES, RECOVERY_BOUNDS_S, Tally
 from .figures import JobFigures, NodeFigures, State
 
-# Of each kind of figure that the script names.
+# The limit on series for each metric whose labels come from the script.
 MAX_NAMED_SERIES = 100
 _MAX_LABEL_CHARACTERS = 1000
 
@@ -112,7 +112,7 @@ def _time(tally: Tally) -> Iterator[Metric]:
 
 
 def _all(names: tuple[str, ...], values: Mapping[str, float]) -> dict[str, float]:
-    # A series that appeared only with its first event would hide that event from increase().
+    # Every series starts at 0, because increase() misses the event that creates a series.
     return {name: values.get(name, 0) for name in names}
 
 
@@ -130,7 +130,7 @@ def _counter(name: str, text: str, values: Any, *labels: str) -> Metric:
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Any) -> Metric:
-    """`values` is one number, or numbers by their labels. None has no series."""
+    """`values` is one number, or a dict of numbers by label. A value of None exports no series."""
     series = {
         tuple(
             clean_text(str(each), _MAX_LABEL_CHARACTERS) for each in (key if type(key) is tuple else [key])

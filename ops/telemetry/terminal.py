@@ -41,7 +41,7 @@ class Terminal:
         return self._writers[STDERR if self.stdout_is_stderr else stream]
 
     def say(self, line: str, stream: int = STDERR) -> None:
-        """On a line of its own, even if a rank has left one unfinished."""
+        """Prints on a new line, even if a rank has left one unfinished."""
         self.write(f"{line}\n".encode(errors="replace"), stream, fresh_line=True)
 
     def write(self, data: bytes, stream: int = STDERR, fresh_line: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""A run in a local folder. fsspec's local writes are neither atomic nor durable, so these are ours."""
+"""A `Store` in a local folder. It avoids fsspec, whose local writes are neither atomic nor durable."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ _ADVICE = {
     errno.ENOTDIR: "Part of that path is a file; name a folder.",
     errno.EEXIST: "Part of that path is a file; name a folder.",
 }
-# How a network file system says that its server is away.
+# The errors that a network file system gives when its server is unreachable.
 _OUTAGES = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN)
 
 

@@ -1,4 +1,4 @@
-"""Tries, before any training, each thing that a run will need of its store."""
+"""Checks, before training starts, that a store supports every operation that a run needs."""
 
 from ...ops import system
 from ...ops.errors import UsageError

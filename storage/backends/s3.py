@@ -31,7 +31,7 @@ class S3Store(Store):
         self._prefix = f"{prefix}/" if prefix else ""
         self.url = f"s3://{bucket}/{prefix}".rstrip("/")
         self._fs = _file_system()
-        # Signing a body costs both ends a SHA-256 of it. A CRC catches damage on the way as well.
+        # Signing a body makes both ends compute a SHA-256. A CRC is cheaper, and also detects corruption.
         self._unsigned = _file_system(s3={"payload_signing_enabled": False})
         self._takes_crc = True
 
@@ -76,7 +76,7 @@ class S3Store(Store):
         return f"{self._bucket}/{self._prefix}{key}"
 
     def _put(self, key: str, data: bytes, mode: str) -> None:
-        # botocore's read timeout does not bound a PUT to a frozen server.
+        # botocore's read timeout does not limit a PUT to a frozen server.
         timeout = _BASE_TIMEOUT_S + len(data) / _SLOWEST_BYTES_PER_S
         how = {"mode": mode, "chunksize": _SINGLE_PUT_BYTES, "timeout": timeout}
         tries_crc = self._takes_crc and len(data) >= _LEAST_UNSIGNED_BYTES
@@ -88,7 +88,8 @@ class S3Store(Store):
                 if _status(cause) not in (400, 403, 501) or _code(cause or error) in _PASSING:
                     raise
         self._fs.pipe_file(self._path(key), data, **how)
-        self._takes_crc &= not tries_crc  # This store refuses the header, or its policy wants signed bodies.
+        # If only the signed PUT worked, the store rejects the CRC header or requires signed bodies.
+        self._takes_crc &= not tries_crc
 
     @contextlib.contextmanager
     def _explained(self, verb: str, operation: str, expected: tuple[str, ...] = ()) -> Iterator[None]:
@@ -118,7 +119,7 @@ class S3Store(Store):
 
 
 def _file_system(**config: Any) -> Any:
-    """It connects at its first call."""
+    """The client connects on its first call."""
     fs: Any = s3fs.S3FileSystem(
         use_listings_cache=False,
         skip_instance_cache=True,
@@ -131,7 +132,7 @@ def _file_system(**config: Any) -> Any:
             **config,
         },
     )
-    # Callers retry for as long as suits them, and report the outage meanwhile.
+    # Few retries here, because callers retry with their own limits and report the outage meanwhile.
     fs.retries = 2
     return fs
 

@@ -11,7 +11,7 @@ MAX_READ_BYTES = 64 * 1024**2
 class StorageError(UsageError):
     def __init__(self, message: str, *, refused: bool) -> None:
         super().__init__(message)
-        # The store answered and said no, as opposed to not answering.
+        # True if the store rejected the request, and False for an outage.
         self.refused = refused
 
 
@@ -23,11 +23,11 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, key: str, max_bytes: int = MAX_READ_BYTES) -> bytes | None:
-        """None if there is no such key. What is longer than `max_bytes` is cut off one byte past that."""
+        """None if the key is absent. Returns `max_bytes + 1` bytes at most, so callers can detect excess."""
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
-        """Readers see all of the data or none of it."""
+        """Writes atomically: readers see all of the data or none of it."""
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
@@ -39,7 +39,7 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """A key that is already gone is no error."""
+        """Does nothing if the key is absent."""
 
     def delete_folder(self, folder: str) -> None:
         for_each(self.delete, self.keys(folder))

@@ -1,4 +1,4 @@
-"""From a run's URL, as typed, to its store."""
+"""Parses a run's URL and opens its store."""
 
 import os
 import re
@@ -46,7 +46,7 @@ def _folder(path: str) -> Store:
 def _bucket(url: str, rest: str) -> Store:
     bucket, *parts = rest.split("/")
     if "@" in bucket or ":" in bucket or "?" in rest:
-        # Not echoed: a secret key can hold characters that hide it from redaction.
+        # The message omits the URL, because a secret key can hold characters that defeat redaction.
         raise UsageError(
             "the run URL must not hold credentials, a port or a query.\n"
             "Write s3://bucket/prefix, and set AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."

@@ -1,6 +1,6 @@
 """Turns state into JSON and named tensors, and back, keeping every type. Nothing is pickled.
 
-JSON's own values stand for themselves. Anything else is an object with one key, which names its type.
+JSON's native types are stored as they are. Any other value is an object with one key, which names its type.
 """
 
 import base64
@@ -49,7 +49,7 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 
 def encode(state: Any, root: str = "") -> tuple[bytes, dict[str, torch.Tensor]]:
-    """The tensors are the state's own, not copies."""
+    """Returns the JSON tree and the tensors by name. The tensors are not copied."""
     encoder = _Encoder()
     return msgspec.json.encode(encoder.encode(state, root, 0)), encoder.tensors
 
@@ -169,7 +169,7 @@ def decode(tree: bytes, tensor_named: Callable[[str], torch.Tensor], only: str |
 
 
 def pack(value: Any) -> bytes:
-    """A small value as bytes, by the rules of a checkpoint."""
+    """Serializes a small value to bytes, with the same types allowed as in a checkpoint."""
     tree, tensors = encode(value)
     stored = (
         safetensors.torch.save({name: each.contiguous().clone() for name, each in tensors.items()})

@@ -14,7 +14,7 @@ from ...ops.errors import UsageError
 
 
 def write_file(weights: dict[str, torch.Tensor], path: Path, step: int) -> None:
-    """A path that ends in .safetensors gets that format."""
+    """Writes safetensors if the path ends in .safetensors, and uses torch.save otherwise."""
     with _staged(path) as staged:
         if path.suffix.lower() == ".safetensors":
             staged.touch()
@@ -26,7 +26,7 @@ def write_file(weights: dict[str, torch.Tensor], path: Path, step: int) -> None:
 
 
 def write_folder(weights: dict[str, torch.Tensor], path: Path) -> None:
-    """In the format of torch.distributed.checkpoint."""
+    """Writes the format of torch.distributed.checkpoint."""
     from torch.distributed.checkpoint import save
 
     with _staged(path) as staged, warnings.catch_warnings(action="ignore"):
@@ -45,7 +45,7 @@ def _staged(path: Path) -> Iterator[Path]:
 
 
 def _untied(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors refuses tensors that share memory, and load_state_dict wants every name."""
+    """Clones tied tensors: safetensors refuses shared memory, and load_state_dict needs every name."""
     seen: set[int] = set()
     untied = {}
     for name, value in weights.items():

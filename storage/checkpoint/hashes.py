@@ -15,12 +15,12 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of it as integers of the same width."""
+    """A view of the tensor as integers of the same width."""
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def hash_of(tensor: torch.Tensor) -> int:
-    """Of a sharded tensor, this rank's shard."""
+    """For a sharded tensor, hashes only this rank's shard."""
     return xxhash.xxh3_64_intdigest(bytes_of(local_of(tensor)).cpu().numpy().data)
 
 
@@ -29,13 +29,16 @@ def digest_of(description: object) -> int:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """A wrapping sum of the bits: enough to tell replicas apart, and it runs on the tensor's own device."""
+    """A wrapping sum of the bits. It is enough to compare ranks' copies, and runs on the tensor's device."""
     bits = bits_of(local_of(tensor))
     return int(bits.sum(dtype=bits.dtype))
 
 
 def sketch_of(tensor: torch.Tensor) -> tuple[float, ...]:
-    """Of a sample of the values: the norm, then projections that differ by about two tensors' distance."""
+    """The norm and three fixed random projections of a sample of the values.
+
+    Two tensors' projections differ by about the distance between their samples.
+    """
     flat = local_of(tensor).flatten()
     values = flat[:: flat.numel() // _SKETCHED_VALUES | 1].float().nan_to_num(0, 0, 0)
     generator = torch.Generator(values.device).manual_seed(0)

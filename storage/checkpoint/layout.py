@@ -1,6 +1,6 @@
-"""Cuts a snapshot's tensors into pieces, shares them among ranks, and lays each share out as safetensors.
+"""Cuts a snapshot's tensors into pieces, divides them among ranks, and lays each share out as safetensors.
 
-The layout depends only on names, types, shapes and the world size, so ranks agree without talking.
+The layout depends only on names, types, shapes and the world size, so ranks agree without communicating.
 """
 
 import heapq
@@ -42,7 +42,7 @@ class Box(NamedTuple):
         return Box(offset, shape) if all(length > 0 for length in shape) else None
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index of this box in a tensor that holds `outer`."""
+        """The slices that select this box from a tensor that holds the box `outer`."""
         sides = zip(self.offset, self.shape, outer.offset, strict=True)
         return tuple(slice(start - origin, start - origin + length) for start, length, origin in sides)
 
@@ -59,7 +59,7 @@ class ShareLayout:
     """One rank's files, one after another in its slot."""
 
     files: dict[str, Extent] = field(default_factory=dict)
-    # Each with the byte at which it starts.
+    # Headers and cuts are each paired with their byte offset in the slot.
     headers: list[tuple[int, bytes]] = field(default_factory=list)
     cuts: list[tuple[int, Cut]] = field(default_factory=list)
     size: int = 0
@@ -75,7 +75,7 @@ def lay_out(
 ) -> dict[str, TensorEntry]:
     """Adds this rank's files to `share`, and returns the pieces that it has to report.
 
-    The tensors in `own` are not the same on all ranks. This one stores the box that is given, if any.
+    `own` names the tensors that differ by rank, each with the box that this rank stores, or None.
     """
     replicated = {name: spec for name, spec in specs.items() if name not in own}
     own_cuts = [
@@ -97,7 +97,7 @@ def lay_out(
 
 
 def merge(parts: list[Contents]) -> Contents:
-    """The whole snapshot, from what each rank has reported."""
+    """Merges the ranks' reports into the contents of the whole snapshot."""
 
     def joined(entries: list[dict[str, TensorEntry]]) -> dict[str, TensorEntry]:
         found: dict[str, list[TensorEntry]] = {}
@@ -152,7 +152,7 @@ def _group_into_files(cuts: list[Cut]) -> list[list[Cut]]:
     files: list[dict[str, Cut]] = []
     sizes: list[int] = []
     for cut in cuts:
-        # A file holds one piece of a tensor at most, so the piece can go by the tensor's name.
+        # A file holds at most one piece of each tensor, so the piece can be stored under the tensor's name.
         fits = (
             n for n, size in enumerate(sizes) if size + cut.size <= FILE_BYTES and cut.name not in files[n]
         )

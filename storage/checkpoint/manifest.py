@@ -1,4 +1,4 @@
-"""A checkpoint's folder: safetensors files, and a manifest that says what is where."""
+"""A checkpoint's folder: safetensors files, and a manifest that maps each tensor to its files."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from ...ops.schema.stored import FORMAT_VERSION, CheckpointRef, FrozenRef, Tenso
 from ..backends.store import Store
 
 MANIFEST = "manifest.json"
-# Files that start with this lie in a folder of their own, which later checkpoints share.
+# Marks the files of frozen parameters. They go in a separate folder, which later checkpoints share.
 FROZEN_PREFIX = "frozen-"
 MAX_MANIFEST_BYTES = MAX_FILE_BYTES = 256 * 1024**2
 _FILE_NAME = re.compile(r"[\w-]{1,64}\.safetensors", re.ASCII)
@@ -115,7 +115,7 @@ def write_manifest(
 
 
 def read_manifest(store: Store, ref: CheckpointRef) -> Manifest:
-    """With the files and tensors of its frozen parameters too."""
+    """Reads the manifest, and adds the files and tensors of the checkpoint's frozen parameters."""
     own = _read_manifest(store, ref.folder, ref.manifest_hash)
     if not ref.frozen:
         return own
@@ -142,7 +142,7 @@ def read_file(store: Store, ref: CheckpointRef, name: str, entry: FileEntry) -> 
 
 
 def verify(store: Store, ref: CheckpointRef) -> None:
-    """Reads every byte, and raises Damaged for the first that is wrong."""
+    """Reads every file in full, and raises Damaged if one is missing or corrupt."""
     files = read_manifest(store, ref).files
 
     def check(name: str) -> None:

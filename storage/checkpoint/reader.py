@@ -20,7 +20,7 @@ from .manifest import Damaged, FileEntry, Manifest, describe, read_file, read_ma
 from .shards import box_of, is_sharded, shard_like
 from .slot import read_extent
 
-# Given a tensor's name and shape, the tensor that it will be loaded into or beside.
+# Maps a saved tensor's name and shape to the live tensor whose sharding it should get.
 Templates = Callable[[str, tuple[int, ...]], torch.Tensor | None]
 
 
@@ -39,7 +39,7 @@ class Reader:
         return self._manifest
 
     def read(self, only: str | None = None, templates: Templates | None = None) -> Any:
-        """The whole state, or the one entry that `only` names. Results are sharded as their templates."""
+        """Reads the whole state, or only the entry `only`. Tensors are sharded like their templates."""
         return self._read(bytes(self.manifest.tree), only, templates)
 
     def read_of_rank(self, rank: int) -> Any:

@@ -1,4 +1,4 @@
-"""A sharded tensor (a DTensor) as one box of a whole. Any other tensor is the box that covers it all."""
+"""Describes a DTensor's local shard as a box in the full tensor. A plain tensor's box covers all of it."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def box_of(tensor: Any) -> Box:
 
 
 def is_first_copy(tensor: Any) -> bool:
-    """Where shards are replicated too, one rank speaks for each."""
+    """If shards are also replicated, this is true on only one of the ranks that hold each shard."""
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
     return not any(placement.is_replicate() and index for placement, index in places)
 

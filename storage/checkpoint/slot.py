@@ -18,7 +18,7 @@ SHARED_MEMORY_ADVICE = (
 
 
 def new_slot() -> int:
-    """The file has no name, so the kernel frees it however its holders die."""
+    """Returns the descriptor of an unnamed file, which the kernel frees even if its holders are killed."""
     try:
         with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
             return os.dup(file.fileno())
@@ -29,7 +29,7 @@ def new_slot() -> int:
 
 
 def reserve(fd: int, size: int) -> None:
-    # A mapping that outgrows its tmpfs ends in SIGBUS, so claim the pages first.
+    # Allocate the pages first, because writing to a mapping on a full tmpfs raises SIGBUS.
     try:
         os.posix_fallocate(fd, 0, size)
     except OSError as error:

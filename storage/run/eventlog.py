@@ -16,7 +16,7 @@ class EventLog(Segments):
 
 
 def append_event(store: Store, term: int, event: Event) -> None:
-    """For a run that nobody holds."""
+    """Adds one event to a run that has no live coordinator."""
     append_line(store, "events", term, event)
 
 
@@ -24,7 +24,7 @@ class _Required(msgspec.Struct):
     time: Seconds
     kind: str
     step: Count
-    # The details that a report computes with.
+    # Optional fields that `outlast report` does arithmetic on, so their types are checked too.
     seconds: Seconds = 0
     last_seen: Seconds = 0
     from_step: Count = 0
@@ -33,7 +33,7 @@ class _Required(msgspec.Struct):
 
 
 def read_events(store: Store) -> Iterator[Event]:
-    """Oldest first. A line that is not an event is shown as a warning in its place."""
+    """Yields the events, oldest first. A damaged line is replaced by a warning event."""
     last = _Required(0, "", 0)
     for key, number, line in read_lines(store, "events"):
         try:

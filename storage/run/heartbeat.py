@@ -37,7 +37,7 @@ class Progress(msgspec.Struct, frozen=True):
 class Heartbeat(msgspec.Struct, frozen=True):
     host: str
     pid: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
-    # Containers can share a host's name, and yet not see each other's processes.
+    # Identifies the boot and PID namespace. Containers can share a host name but not their processes.
     pid_space: str
     time: Seconds
     progress: Progress
@@ -64,13 +64,13 @@ def progress_of(record: RunRecord, heartbeat: Heartbeat | None) -> Progress:
 
 
 class HeartbeatMonitor:
-    """Judges whether a term's coordinator is alive. Each caller holds `silent_s` against its own limit.
+    """Tracks whether a term's coordinator is alive. Each caller compares `silent_s` with its own limit.
 
     Silence is timed by this process's clock, because another machine's cannot be trusted.
     """
 
     def __init__(self, store: Store, max_gap_s: float = 1, clock: Callable[[], float] | None = None) -> None:
-        """A gap between reads counts for `max_gap_s` at most, since storage or this process has stalled."""
+        """Time between two reads counts for `max_gap_s` at most, since more means that the reader stalled."""
         self.heartbeat: Heartbeat | None = None
         self.silent_s = 0.0
         # How often the heartbeat has changed since the term was first read.
@@ -91,7 +91,7 @@ class HeartbeatMonitor:
         return has_changed
 
     def skip_gap(self) -> None:
-        """Call it after a storage error. An outage stops the heartbeat too, so it is not silence."""
+        """Call it after a storage error. An outage also blocks heartbeats, so it is not silence."""
         self._read_at = None
 
     def reset(self) -> None:
@@ -99,13 +99,13 @@ class HeartbeatMonitor:
 
     @property
     def has_exited(self) -> bool:
-        """Can be known only of a process that this one can see."""
+        """Whether the writer has exited. Always False unless it ran in this process's PID namespace."""
         last = self.heartbeat
         return last is not None and last.pid_space == _pid_space() != "" and not _is_another_process(last.pid)
 
     @property
     def age_s(self) -> float:
-        """By the two machines' wall clocks, for a caller that reads only once. 0 without a heartbeat."""
+        """The heartbeat's age, or 0. It relies on both wall clocks, so use it only for a single read."""
         return system.wall_time() - self.heartbeat.time if self.heartbeat else 0
 
 

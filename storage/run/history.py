@@ -1,4 +1,4 @@
-"""A run's figures, one row a step. A later row replaces those of its step and beyond."""
+"""A run's metrics, one row per step. A new row replaces the rows of its step and of all later steps."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ class _Numbered(msgspec.Struct):
 
 
 def read_history(store: Store) -> list[Row]:
-    """In the order of the steps, and only of the timeline that was written last."""
+    """Returns the rows of the latest timeline, in step order."""
     rows: list[Any] = []
     for _, _, line in read_lines(store, "history"):
         try:

@@ -1,4 +1,4 @@
-"""The journal: numbered entries, each made by create-if-absent. The highest is the truth."""
+"""The journal: numbered entries, each written with create-if-absent. The highest holds the current record."""
 
 import re
 
@@ -38,7 +38,7 @@ class Journal:
         self._number = 0
 
     def read(self) -> RunRecord | None:
-        """The newest record, which the next append follows. None if there is no run here."""
+        """Returns the newest record, or None if there is no run. The next `append` follows that entry."""
         while numbers := self._numbers():
             if entry := self._entry(numbers[-1]):  # It may be pruned between the two calls.
                 self._number = numbers[-1]
@@ -66,7 +66,7 @@ class Journal:
             number = self._number + 1
             if self._store.create(_key(number), msgspec.json.encode(entry)):
                 break
-            # A create whose reply was lost has lost to itself.
+            # The existing entry may be ours, if an earlier write succeeded and its reply was lost.
             taken = self._entry(number)
             if not taken or taken.writer != self._writer:
                 raise self._deposed()
@@ -85,7 +85,7 @@ class Journal:
                 raise self._deposed()
 
     def _confirm(self, number: int) -> list[int]:
-        # A writer that slept can create a number that its successor has already used and pruned.
+        # A stalled writer can create an entry whose number its successor has already used and pruned.
         numbers = self._numbers()
         if numbers[-1:] != [number]:
             raise self._deposed()

@@ -1,4 +1,4 @@
-"""Nodes that reach storage but not the coordinator say so here, in case they could train without it."""
+"""Nodes that reach storage but not the coordinator register here, in case they can train without it."""
 
 import msgspec
 
@@ -11,7 +11,7 @@ _FOLDER = "outsiders"
 
 class Outsider(msgspec.Struct, frozen=True):
     peer: Peer
-    # How many such nodes it can reach, itself included.
+    # How many outsiders this node can reach, itself included.
     company: int
     time: float
 
@@ -28,7 +28,7 @@ class Outsiders:
         self._store.delete(_key(peer))
 
     def living(self) -> list[Outsider]:
-        """Those that have written since the last call."""
+        """The outsiders whose entries have changed since the last call."""
         earlier, self._seen = self._seen, {}
         for key in self._store.keys(_FOLDER):
             try:
@@ -38,7 +38,7 @@ class Outsiders:
         return [now for key, now in self._seen.items() if earlier.get(key, now) != now]
 
     def clear(self) -> None:
-        """The living write again, so this removes what the dead have left."""
+        """Deletes all entries, to remove those of dead nodes. Live nodes write theirs again."""
         self._store.delete_folder(_FOLDER)
 
 

@@ -1,4 +1,4 @@
-"""The run record: all that is decided about a run. Each journal entry holds the whole of it."""
+"""The run record, which holds every decision about a run. Each journal entry stores a complete copy."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ...ops.schema.tally import Tally
 
 KEPT_INCIDENTS = 10
 KEPT_ANSWERS = 20
-# The term is in the name so that a later one can tell uploads that will never be committed.
+# The name includes the term, so that a later term can recognize uploads that will never be committed.
 SNAPSHOT_FOLDER = re.compile(r"(?:checkpoints|incidents|frozen)/\d{1,19}-(?P<term>\d{1,19})t[0-9a-f]{8}")
 
 Status = Literal["running", "finished", "stopped", "preempted", "interrupted", "failed"]
@@ -25,7 +25,7 @@ class Retention(Struct, frozen=True):
 
 
 class Peer(Struct, frozen=True):
-    """One life of one node's agent."""
+    """One agent process. A restarted agent gets a new id."""
 
     id: str
     name: str
@@ -35,7 +35,7 @@ class Peer(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True, kw_only=True):
-    """What recovery has spent since the last progress, which is a commit beyond `step`."""
+    """The recovery attempts used since the last progress. A checkpoint beyond `step` resets them."""
 
     step: int = 0
     restarts: int = 0
@@ -45,14 +45,14 @@ class Budget(Struct, frozen=True, kw_only=True):
     node_lost_step: int | None = None
     rollbacks: int = 0
     rollback_step: int = 0
-    # The last batch that was not finite, and those skipped in a row before it at the same step.
+    # The last non-finite batch, its step, and the batches already skipped in a row at that step.
     nan_batch: Span | None = None
     nan_step: int | None = None
     skipped_in_a_row: tuple[Span, ...] = ()
 
 
 class Answer(Struct, frozen=True):
-    """How an operator's request has ended."""
+    """The result of an operator's request."""
 
     step: int
     refusal: str = ""
@@ -61,10 +61,10 @@ class Answer(Struct, frozen=True):
 class RunRecord(Struct, frozen=True, kw_only=True):
     run_id: str
     term: int = 0
-    # None once it has resigned. It may then name the id of a node that should follow it.
+    # None after the coordinator has resigned. `successor` may then be the id of the node to take over.
     coordinator: Peer | None = None
     successor: str = ""
-    # It resigned while the other nodes' ranks were all that they needed to go on.
+    # The coordinator resigned while the ranks needed no restart, so the next one may keep them running.
     keeps_ranks: bool = False
     # The nodes that train, and a digest of what all of a job's nodes must have in common.
     nodes: tuple[Peer, ...] = ()
@@ -80,23 +80,23 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # Oldest first.
     checkpoints: tuple[CheckpointRef, ...] = ()
     ranking: Ranking | None = None
-    # Left behind by a rollback: never resumed, and deleted once the new timeline commits.
+    # Checkpoints that a rollback undid. They are never resumed, and are deleted at the next commit.
     abandoned: tuple[CheckpointRef, ...] = ()
     incidents: tuple[CheckpointRef, ...] = ()
     skips: tuple[Span, ...] = ()
     splits: tuple[Split, ...] = ()
-    # The step at which each loop ended, by its target. `break` can end one short of that.
+    # The step at which each loop ended, by its target. `break` can end a loop before its target.
     ended: dict[str, int] = {}
     budget: Budget = Budget()
     faults: dict[str, int] = {}
     # By the request's id.
     answers: dict[str, Answer] = {}
-    # As it stood when this term began. The term's heartbeat has a newer one.
+    # The tally at the start of this term. The heartbeat has the current one.
     tally: Tally = Tally()
 
     @property
     def is_alone(self) -> bool:
-        """Its coordinator is in a job of one node, so nobody can succeed it."""
+        """True if the job has one node, so that no other node can take over."""
         return bool(self.coordinator and not self.coordinator.port)
 
     def folders(self) -> set[str]:
@@ -107,7 +107,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 def reopened(record: RunRecord, coordinator: Peer, job: str, tally: Tally) -> RunRecord:
     """The record at the start of a new term."""
     if record.status == "failed":
-        # Someone has looked at it and started it again. What was tried in vain should not bind them.
+        # An operator has restarted the run, so the failed recovery's budget, skips and splits are reset.
         record = _undecided_beyond_checkpoint(record)
     if record.status == "finished":
         record = replace(record, budget=Budget())
@@ -152,7 +152,7 @@ def committed(record: RunRecord, new: CheckpointRef, retention: Retention, save_
 
 
 def ranked(refs: Sequence[CheckpointRef], ranking: Ranking | None, ema: bool) -> list[CheckpointRef]:
-    """Those that have a score, the best first. Of two that tie, the earlier is the better."""
+    """The checkpoints that have a score, best first. The earlier one wins a tie."""
     sign = -1 if ranking and ranking.maximize else 1
     scored = [(sign * score, ref.step, ref) for ref in refs if (score := ref.scores[ema]) is not None]
     return [ref for _, _, ref in sorted(scored, key=lambda each: each[:2])]
@@ -183,7 +183,7 @@ def checkpoint_at(record: RunRecord, step: int) -> CheckpointRef:
 
 
 def rolled_back_by_hand(record: RunRecord, step: int, from_step: int) -> RunRecord:
-    """As if nothing had happened after that step's checkpoint."""
+    """The record after `outlast rollback`, without any decision made after that step's checkpoint."""
     record = _undecided_beyond_checkpoint(rolled_back(record, checkpoint_at(record, step)))
     ended = {target: end for target, end in record.ended.items() if end <= step}
     return replace(record, ended=ended, undone_step=max(record.undone_step, from_step))

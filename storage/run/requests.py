@@ -1,4 +1,4 @@
-"""What an operator asks of a run. A request is addressed to one term, so none can fire in a later one."""
+"""Operator requests: save, stop and rollback. Each is addressed to one term, and later terms ignore it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,14 +27,14 @@ def withdraw(store: Store, term: int, request: Request) -> None:
 
 
 class Inbox:
-    """The requests to one term. Whoever has posted one withdraws it, so a failed call here loses none."""
+    """Reads one term's requests. The sender deletes each, so a failed read here never loses one."""
 
     def __init__(self, store: Store, term: int) -> None:
         self._store, self._own = store, f"{_FOLDER}/{term:010}-"
         self._read: set[str] = set()
 
     def collect(self) -> Iterator[Request]:
-        """Yields each once, and drops those that earlier terms have left."""
+        """Yields each new request once, and deletes those that were addressed to earlier terms."""
         keys = {key for key in self._store.keys(_FOLDER) if key.endswith(".json")}
         self._read &= keys
         for key in sorted(keys - self._read):

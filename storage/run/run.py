@@ -19,7 +19,7 @@ _READ_EVERY_S = 0.25
 
 
 class Run:
-    """Decide by assigning to `record`; the decision holds once `flush` has returned.
+    """To record a decision, assign to `record`. It is durable once `flush` has returned.
 
     The methods block, and any thread may call them.
     """
@@ -33,7 +33,7 @@ class Run:
         earlier_progress: Progress,
     ) -> None:
         self.store = store
-        # As the last term left them.
+        # The record and the progress at the end of the previous term.
         self.earlier, self.earlier_progress = earlier, earlier_progress
         self.record = record
         self.has_committed = False
@@ -46,7 +46,7 @@ class Run:
 
     @classmethod
     def open(cls, store: Store, script: str, accept_changes: bool = False, me: Peer | None = None) -> "Run":
-        """For a writer that needs no election. Refuses while the last term's holder is alive."""
+        """Starts a new term without an election. Raises RunInUse if the last term's writer is alive."""
         probe(store)
         while True:
             journal = Journal(store)
@@ -59,10 +59,10 @@ class Run:
 
     @classmethod
     def succeed(cls, store: Store, journal: Journal, record: RunRecord, me: Peer, job: str = "") -> "Run":
-        """Starts the term after `record`, just read from `journal`. This fences off whoever held that."""
+        """Starts the term after `record`, just read from `journal`. This fences off the previous writer."""
         progress = progress_of(record, read_heartbeat(store, record.term))
         if not (record.term and record.status in ("running", "preempted")):
-            # Nobody has meant it to train since, so that time is not lost.
+            # The run is new or had ended, so the time since then does not count as lost.
             progress = replace(
                 progress,
                 tally=replace(progress.tally, time=system.wall_time(), stepped_at=system.wall_time()),
@@ -93,11 +93,11 @@ class Run:
             self._journal.check()
 
     def discard(self, folder: str) -> None:
-        """An upload of this term will never be committed. The next pruning deletes it."""
+        """Marks an upload of this term that will never be committed, for the next `prune` to delete."""
         self._retired |= {folder, frozen_twin(folder)}
 
     def prune(self) -> None:
-        """Deletes what our own entries retired, and what earlier terms uploaded but never committed."""
+        """Deletes the folders that this term has retired, and the uncommitted uploads of earlier terms."""
         with self._pruning:
             if not self._swept:
                 keys = [

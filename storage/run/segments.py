@@ -1,4 +1,4 @@
-"""A log in JSON Lines files. Each term writes its own, and rewrites only its newest."""
+"""A log split into JSON Lines files. Each term writes its own files, and rewrites only its newest."""
 
 import collections
 import functools
@@ -46,7 +46,7 @@ class Segments:
 
 
 def append_line(store: Store, folder: str, term: int, item: Any) -> None:
-    """In a segment of its own, after those that the term has written."""
+    """Writes `item` to a new segment, after those that the term has written."""
     stem, data = f"{folder}/{term:010}", msgspec.json.encode(item) + b"\n"
     number = sum(key.startswith(stem) for key in store.keys(folder))
     while not store.create(f"{stem}-{number:010}.jsonl", data):
@@ -54,7 +54,7 @@ def append_line(store: Store, folder: str, term: int, item: Any) -> None:
 
 
 def read_lines(store: Store, folder: str) -> Iterator[tuple[str, int, bytes]]:
-    """Each with its key and its number, oldest first."""
+    """Yields (file key, line number, line), oldest first."""
     keys = [key for key in store.keys(folder) if re.fullmatch(rf"{folder}/\d+-\d+\.jsonl", key)]
     for start in range(0, len(keys), _READ_AT_ONCE):
         reads = {

@@ -1,4 +1,4 @@
-"""Where a run stands, as far as its storage shows."""
+"""A run's status, as read from its storage."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def status_of(store: Store) -> dict[str, Any]:
     heartbeat = monitor.heartbeat
     newest = record.checkpoints[-1] if record.checkpoints else None
     progress = progress_of(record, heartbeat)
-    # Only a run that is going on, or has no checkpoints of ours, is further than its newest.
+    # The heartbeat's step counts only while the run is live on this timeline, or has no checkpoint.
     is_running = record.status == "running"
     is_further = (is_running and progress.timeline == record.timeline) or not newest
     step = max(progress.step if is_further else 0, newest.step if newest else 0)

@@ -1,4 +1,4 @@
-"""Picks the checkpoint and the weights that a person has asked for."""
+"""Reads the weights that a user selects from a run, for `load` and `outlast export`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ..checkpoint.reader import Reader, Templates
 from .journal import Journal
 from .record import RunRecord, checkpoint_at, ranked
 
-# The entry of a checkpoint's state that describes the others.
+# The key of Outlast's metadata in a checkpoint's state.
 ABOUT = "outlast"
 
 
@@ -28,7 +28,7 @@ class Choice:
 def read_weights(
     store: Store, choice: Choice, warn: Callable[[str], None], templates: Templates | None = None
 ) -> tuple[dict[str, Any], CheckpointRef]:
-    """A damaged checkpoint is passed over, unless it was asked for by its step."""
+    """Skips a damaged checkpoint, unless it was requested by its step number."""
     tried: set[str] = set()
     # The journal is read anew each time, because a live run may have pruned what was listed before.
     while refs := [

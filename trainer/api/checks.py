@@ -1,4 +1,4 @@
-"""Refuses, before any training, what a Trainer cannot keep its promises for."""
+"""Rejects invalid or unsupported Trainer arguments before training starts."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -24,7 +24,7 @@ from .guard_workload import GuardWorkload
 
 
 class Guard(Loop[int]):
-    """Saves `state`, which names anything with a `state_dict`, and restores it after a fault.
+    """Saves `state`, a dict of objects with a `state_dict`, and restores it after a fault.
 
     With `data`, `batch` and `micro_batches()` give this rank's part of each step's global batch.
     """
@@ -64,7 +64,7 @@ class Guard(Loop[int]):
 
     @property
     def batch(self) -> Any:
-        """This rank's part of the step's batch, if that is one micro-batch."""
+        """This rank's part of the step's batch. If that is several micro-batches, use `micro_batches()`."""
         turns = self._workload.turns()
         if len(turns) > 1:
             raise UsageError(
@@ -73,9 +73,10 @@ class Guard(Loop[int]):
         return self._workload.fetch(0)
 
     def micro_batches(self) -> Iterator[tuple[Any, float]]:
-        """This rank's micro-batches, each with the factor for its mean loss. All ranks get as many.
+        """Yields this rank's micro-batches, each with a factor to multiply its mean loss by.
 
-        With those factors, the mean of the ranks' gradients is that of the mean over the global batch.
+        All ranks get the same number of them. With the factors, averaging the ranks' gradients gives the
+        gradient of the mean loss over the global batch.
         """
         work = self._workload.current()
         for number, (leaf, span) in enumerate(self._workload.turns()):
@@ -87,9 +88,9 @@ class Guard(Loop[int]):
         return self._steps_to(Target.of(self._data, steps, epochs))
 
     def check(self, **values: Any) -> None:
-        """If a value is not finite on some rank, the run is rolled back when this step's body has ended.
+        """Rolls the run back at the end of this step if any value is not finite on any rank.
 
-        Those that are one number are also logged, as means over the calls and ranks.
+        Scalar values are also logged, averaged over the calls and the ranks.
         """
         self._workload.current()
         for name, value in values.items():
@@ -131,7 +132,7 @@ class Guard(Loop[int]):
             },
             target=target.name,
             total_steps=target.total_steps,
-            # One that never asked for micro-batches would not know what to do with them.
+            # A loop that set no micro_size cannot handle micro-batches, so an OOM must not split its batch.
             micro_size=data.micro_size if data and data.has_micro_size else None,
             save_every=self._save_every,
         )

@@ -1,4 +1,4 @@
-"""A Guard's steps: seed each, let the user's code do it, and then have all ranks agree on how it went."""
+"""A Guard's steps: seeds each one, runs the user's code, and has all ranks agree on the outcome."""
 
 import contextlib
 import itertools
@@ -37,7 +37,7 @@ class _Report(NamedTuple):
     """What a rank tells the others after a step."""
 
     votes: StepVotes
-    # The checked values that are one number, and the names of those that are not finite.
+    # The scalar values passed to `check`, and the names of all values that are not finite.
     numbers: list[tuple[str, float]]
     flawed: list[str]
     marks: list[Mark]
@@ -66,7 +66,7 @@ class GuardWorkload(Workload):
         self.checked: list[tuple[str, torch.Tensor | float]] = []
         self._work: Assignment | None = None
         self._world_size = 1
-        # How many of the step's micro-batches have been read, and the last of them.
+        # The number of the micro-batch that was read last, counting from 1, and its data.
         self._fetched: tuple[int, Any] = (0, None)
         self._has_warmed_up = False
 
@@ -92,7 +92,7 @@ class GuardWorkload(Workload):
     def fetch(self, number: int) -> Any:
         assert self._feed
         if number + 1 != self._fetched[0]:
-            # Reading seeds the generators for each sample, which the step's own draws must not notice.
+            # Reading reseeds the RNGs for each sample, which must not affect the step's random numbers.
             with keeping_generators(self.device):
                 leaf, span = self.turns()[number]
                 self._fetched = (number + 1, self._feed.get(span, is_expected=leaf is not None))
@@ -114,7 +114,7 @@ class GuardWorkload(Workload):
 
     @contextlib.contextmanager
     def running(self, context: StepContext) -> Iterator[None]:
-        """Around the loop's body: seeds the step, and makes its data available."""
+        """Wraps the loop's body: seeds the step, and makes its data available."""
         self._link.progress.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
         step_seed = derive(self._seed, Purpose.MICRO_BATCH, context.work.batch.start)
         seed_all(derive(step_seed, Purpose.RANK, context.plan.rank), self.device)
@@ -126,7 +126,7 @@ class GuardWorkload(Workload):
         self._has_warmed_up = True
 
     def agree(self, context: StepContext, own: StepVotes) -> tuple[Row, StepVotes]:
-        """The step's row and the votes of all ranks. Raises NotFinite on all if a check failed on any."""
+        """Returns the step's row and the combined votes. If any check failed, all ranks raise NotFinite."""
         checked, self.checked = self.checked, []
         numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
         flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]

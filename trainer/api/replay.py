@@ -26,11 +26,11 @@ from .trainer_workload import TrainerWorkload
 
 
 class ReplayLink(Link):
-    """Stands where the run would be opened, so that a replay writes nothing."""
+    """A link that does not open the run, so that a replay writes nothing to it."""
 
     def __init__(self) -> None:
         order = msgspec.json.decode(os.environ[REPLAY_VARIABLE], type=tuple[str, CheckpointRef, str])
-        # The receipt is a file that tells the command that the script has got as far as the replay.
+        # `receipt` is a file to create, which tells `outlast replay` that the script ran the replay.
         url, self.incident, self.receipt = order
         super().__init__(RankProgress(), -1, url, "replay")
 
@@ -144,7 +144,7 @@ def _watching(
 
 
 def _flaws(value: Any, samples: list[Any]) -> str | None:
-    """Which samples are not finite, as far as a tensor's first dimension tells."""
+    """Describes which samples are not finite, taking each tensor's first dimension for the batch."""
     flawed = [~tensor.detach().isfinite() for tensor in tensors_in(value) if not tensor.isfinite().all()]
     if not flawed:
         return None

@@ -36,8 +36,8 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 class Trainer(Loop[Step]):
     """Trains `model` so that faults cost the step in flight at most, and change no bit of the result.
 
-    `loss(model, batch)` returns the mean over one micro-batch, or a `Loss`. `state` names further objects
-    with a `state_dict`, which are saved and restored with the rest. `run_url` is for plain `python`.
+    `loss(model, batch)` returns the mean over one micro-batch, or a `Loss`. `state` is a dict of further
+    objects with a `state_dict` to save and restore. `run_url` applies only under plain `python`.
     """
 
     def __init__(
@@ -95,13 +95,13 @@ class Trainer(Loop[Step]):
 
     @property
     def last_validation(self) -> dict[str, float]:
-        """The figures of the last validation, with those of the EMA under `ema/`."""
+        """The metrics of the last validation, with those of the EMA under `ema/`."""
         return dict(self._workload.validator.latest) if self._workload.validator else {}
 
     def steps(self, steps: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
         """Restores, then yields after each update until the run has done `steps` or `epochs` in all.
 
-        The loop's body should only look: a rank may miss a step, or see one again.
+        The loop's body should not change training state: a rank may miss a step, or see one again.
         """
         target = Target.of(self._data, steps, epochs)
         if isinstance(self._link, ReplayLink):
@@ -113,12 +113,12 @@ class Trainer(Loop[Step]):
             pass
 
     def before_step(self, hook: Hook) -> Hook:
-        """Has `hook(step_number)` run on every rank before each attempt at a step. It can be a decorator."""
+        """Runs `hook(step_number)` on every rank before each attempt at a step. It can be a decorator."""
         self._workload.hooks.before_step.append(hook)
         return hook
 
     def after_update(self, hook: Hook) -> Hook:
-        """Has `hook(step_number)` run on every rank as a part of each update. It may change any state."""
+        """Runs `hook(step_number)` on every rank as part of each update. The hook may change any state."""
         self._workload.hooks.after_update.append(hook)
         return hook
 

@@ -1,4 +1,4 @@
-"""A Trainer's steps: bring in the gradient, apply it, validate, and report."""
+"""A Trainer's steps: computes the gradient, applies it, validates, and reports."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -107,11 +107,11 @@ class TrainerWorkload(Workload):
         return assignments(self._data, self._computation.seed, plan, target.end_cursor)
 
     def votes_before_step(self, last: StepVotes, stop: bool, group: Group) -> StepVotes:
-        """The loop's body runs after the step's exchange, so its request to stop is in no vote yet."""
+        """The loop's body runs after the votes are exchanged, so `last` lacks its request to stop."""
         stop |= bool(self.validator and self.validator.has_lost_patience)
         if self.strategy.can_abandon_step:
             return StepVotes(regroup=last.regroup, stop=stop)
-        # No rank may start a step that another will not.
+        # Vote again, because a rank that starts a step alone would block in torch's collectives.
         return combined(
             group.gather(StepVotes(regroup=self._link.regroup_is_requested, stop=stop), StepVotes)
         )

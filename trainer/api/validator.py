@@ -1,4 +1,4 @@
-"""Validation as a part of training: when it is due, and what its scores do to the state."""
+"""Validation during training: when it is due, and how scores drive early stopping and the scheduler."""
 
 import math
 from collections.abc import Callable
@@ -58,8 +58,9 @@ class Validator:
     def validate(
         self, position: Position, plan: Plan, group: Group, begin_update: Callable[[], None]
     ) -> tuple[dict[str, float], Scores]:
-        """The figures, with the EMA's under `ema/`, and the scores. Nothing changes until all are in."""
-        # One that only ends the loop steps no scheduler, or a later, larger target would notice.
+        """Returns the metrics (the EMA's under `ema/`) and the scores. Updates state only after scoring."""
+        # An off-schedule final validation must not affect the scheduler or early stopping, because a run
+        # that is later extended would then differ from one that never stopped.
         validation, is_judged = self._validation, self.is_due(position, plan.skips)
         ranks = Ranks(group.rank, group.world_size, group.gather_messages, lambda: self._pace(group))
         figures, ema_figures = self._scorer.score(ranks), {}
@@ -117,7 +118,7 @@ class Validator:
         self._scheduling.after_validation(score)
 
     def _pace(self, group: Group) -> None:
-        """A validation can be long, so it is dropped for a fault or a stop, and done again later."""
+        """Runs before each micro-batch. A fault or a stop abandons the validation, which is redone later."""
         link = self._link
         link.progress.show(Phase.VALIDATING)
         must_leave = link.is_called_off

@@ -1,4 +1,4 @@
-"""When to take a snapshot. All ranks decide alike, from the plan and from flags that ride on the exchange."""
+"""When to take a snapshot. All ranks reach the same decision, from the plan and the combined votes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ from ...ops.ipc.messages import Plan, SaveDelayed
 from ...ops.ipc.rank_progress import Phase
 from ..runtime.link import Link
 
-# Steps so quick that they outrun a healthy upload wait for it, so checkpoints fall on round steps.
+# A due snapshot waits for the previous upload, until that upload is this old. This keeps checkpoints on
+# multiples of `save_every` when steps are faster than uploads.
 _PATIENCE_S = 1.0
 
 

@@ -5,12 +5,13 @@ import torch
 from ...storage.checkpoint.hashes import checksum
 from ..state.state import State
 
-# Less than this is copied in a few milliseconds. More than this is too much to clone on a GPU.
+# Overlap needs the parameters, optimizer state and EMA to total at least this, since less is copied in
+# a few milliseconds. The other tensors must total less, since they are cloned on the device.
 _SMALL_BYTES = 32 * 1024**2
 
 
 class Overlap:
-    """It watches one step, because a forward pass that writes through `.data` leaves no other trace."""
+    """Compares checksums across one step, because nothing else reveals a write through `.data`."""
 
     def __init__(self, state: State) -> None:
         self.is_safe_and_useful = False

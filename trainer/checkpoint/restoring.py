@@ -28,7 +28,7 @@ def restore(state: State, plan: Plan, link: Link, shard_group: Group | None) -> 
         return reader.read(templates=state.templates()), reader.read_of_rank(plan.rank) if has_own else None
 
     def on_failure(error: StorageError) -> None:
-        # An outage is no reason to pass over a checkpoint that may be whole.
+        # Retry through an outage, so that an intact checkpoint is not skipped.
         if error.refused:
             raise error
         if time.monotonic() > deadline:

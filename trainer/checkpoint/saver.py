@@ -1,4 +1,4 @@
-"""Fits snapshots in between the steps, or beside one, and hands them to the agent."""
+"""Takes snapshots between steps, or overlapped with the next step, and hands them over for upload."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from .snapshot import Snapshotter
 
 
 class Saver:
-    """For one plan. `shard_group` is given if the ranks hold different shards."""
+    """Takes the snapshots of one plan. `shard_group` is given if the ranks hold different shards."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Saver:
     ) -> None:
         self._snapshotter, self._overlap, self._cadence = snapshotter, overlap, cadence
         self._plan, self._shard_group, self._link = plan, shard_group, link
-        # To be copied beside the next step. If there is none, the next plan asks for it again.
+        # A snapshot to copy during the next step. If no step follows, the next plan requests it again.
         self._put_off: Position | None = None
 
     def save(self, position: Position, incident: Any = None) -> None:
@@ -49,7 +49,7 @@ class Saver:
             self._link.progress.show(Phase.LOADING)
 
     def before_update(self, step: int) -> bool:
-        """Whether the shared memory is too busy for a snapshot after this step."""
+        """Finishes any overlapped copy. True if the slot is too busy for a snapshot after this step."""
         if self._overlap:
             self._overlap.before_update()
         if self._snapshotter.is_copying:
@@ -61,11 +61,12 @@ class Saver:
     def after_step(self, position: Position, votes: StepVotes) -> None:
         if not self._cadence.admits(position.step, votes.hold_snapshot, votes.save):
             return
-        # A step that is being redone may be followed by the one that fails.
+        # A replayed step is saved at once, because the next step may be the one that failed before.
         is_new = position.step > self._plan.furthest_step
         has_time = not self._cadence.is_due(position.step + 1)
         if self._overlap and self._overlap.is_safe_and_useful and is_new and has_time:
-            self._put_off = position  # Not begun yet, because the loop's body may borrow the weights.
+            # The copy starts later, because the loop's body may swap the weights, as `Ema.applied` does.
+            self._put_off = position
             self._link.claim_slot(position.step)
         else:
             self.save(position)

@@ -19,7 +19,7 @@ from ..runtime.link import Link
 from ..state.state import State
 from .staging import Staging
 
-# Less than this is not worth a folder of its own.
+# Frozen parameters that total less than this are saved with the rest, not in a separate folder.
 _LEAST_FROZEN_BYTES = 1024**2
 
 
@@ -33,7 +33,7 @@ class Poisoned(Exception):
 
 @dataclass(kw_only=True)
 class _Capture:
-    """All that a snapshot needs of the state. The tensors are the state's own."""
+    """The encoded state for one snapshot. Its tensors are the live ones, unless `begin` has cloned them."""
 
     plan: Plan
     position: Position
@@ -58,7 +58,7 @@ class Snapshotter:
         return self._copying is not None
 
     def prepare(self, plan: Plan) -> None:
-        """Touching new pages is slow, so do it beside training, once the optimizer has made its state."""
+        """Allocates the slot in the background, since that is slow. Call it once the optimizer has state."""
         if self._growing is None:
             tensors, share = self._state.encode()[1], ShareLayout()
             frozen = set(self._state.frozen_names() if self._link.frozen_digest else ())
@@ -76,7 +76,7 @@ class Snapshotter:
             return self._share_of(capture, shard_group)
 
     def begin(self, plan: Plan, position: Position) -> None:
-        """Copies beside the next forward and backward passes. `finish` must come before the update."""
+        """Starts a copy that overlaps the next forward and backward. Call `finish` before the update."""
         capture, steady = self._capture(plan, position), self._state.changed_by_updates_only()
         for name, tensor in capture.tensors.items():
             if not steady(name):
@@ -138,7 +138,7 @@ class Snapshotter:
             name: each for name, each in checked.items() if not is_sharded(each) and name not in unlike
         }
         checksums = {name: checksum(tensor) for name, tensor in replicated.items() if plan.world_size > 1}
-        # Ranks that lay their files out differently would make a checkpoint that cannot be read.
+        # Ranks that disagree on this would lay out their files differently, and corrupt the checkpoint.
         checksums["which parameters are frozen"] = digest_of((list(frozen), is_new))
         tree = capture.tree if plan.rank == 0 else b""
         return Share(

@@ -1,4 +1,4 @@
-"""A rank's view of its slot. On CUDA the slot is pinned, and filled on a stream of its own."""
+"""Copies tensors into a rank's shared-memory slot. On CUDA it pins the slot, and uses a side stream."""
 
 import contextlib
 import mmap
@@ -22,7 +22,10 @@ class Staging:
         self._unpin: Callable[[], Any] = lambda: None
 
     def beside_training(self) -> contextlib.AbstractContextManager[Any]:
-        """Call it on the training thread, and enter it on any. Work inside sees the state as it is now."""
+        """Returns a context for the side stream, ordered after the work queued so far.
+
+        Call it on the training thread. Any thread may enter the context.
+        """
         if not self._stream:
             return contextlib.nullcontext()
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
@@ -35,7 +38,7 @@ class Staging:
         reserve(self._slot_fd, size)
         self._memory = mmap.mmap(self._slot_fd, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
         if self._stream:
-            # CUDA keeps a failure for the thread's next call, so it gets a thread that makes no other.
+            # If pinning fails, CUDA reports that again on the thread's next call, so use a new thread.
             in_background(self._pin).result()
 
     def fill(self, share: ShareLayout, tensors: dict[str, torch.Tensor]) -> None:
@@ -53,7 +56,7 @@ class Staging:
             self._stream.synchronize()
 
     def _pin(self) -> None:
-        """Where the kernel or a container's limits forbid it, copies are only slower."""
+        """Pins the slot. If the kernel or a container's limits forbid that, copies are only slower."""
         assert self._stream
         torch.cuda.set_device(self._stream.device)
         runtime: Any = torch.cuda.cudart()
@@ -65,7 +68,7 @@ class Staging:
 
 @contextlib.contextmanager
 def _on(stream: Any) -> Iterator[None]:
-    # A new thread is on GPU 0, and going back there would make a context on it.
+    # A new thread defaults to GPU 0, and restoring that device on exit would create a context on it.
     torch.cuda.set_device(stream.device)
     with torch.cuda.stream(stream):
         yield

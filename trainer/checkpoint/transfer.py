@@ -53,7 +53,7 @@ def receive_state(group: Group, source: int, keep: bool) -> Any:
 
 
 def _buckets(sizes: dict[str, int]) -> Iterator[list[tuple[str, slice]]]:
-    """A large tensor goes alone, so that neither side has to copy it."""
+    """Groups small tensors. A large one gets its own buckets, so that neither side has to copy it."""
     bucket: list[tuple[str, slice]] = []
     room = BUCKET_BYTES
     for name, size in sizes.items():

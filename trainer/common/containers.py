@@ -1,4 +1,4 @@
-"""Tensors inside the containers that batches and outputs come in."""
+"""Finds and transforms the tensors in nested containers, such as batches and model outputs."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""Whether each module is in training mode, to be put back after someone has called eval()."""
+"""Records each module's training mode, to restore it after a call to eval()."""
 
 import torch
 

@@ -13,7 +13,7 @@ from ...ops.errors import UsageError
 
 @dataclass(frozen=True)
 class Loss:
-    """The mean loss over a micro-batch, and what it is a mean of.
+    """The mean loss over a micro-batch, with its weight and further metrics.
 
     `weight` is the number of things averaged, such as tokens; it defaults to the number of samples.
     `metrics` are means too, and are combined with the same weights.
@@ -39,13 +39,13 @@ class Step:
     epoch: int
     loss: float
     metrics: dict[str, float] = field(default_factory=dict)
-    # The run has been at this step before, and came back to it after a fault.
+    # True if the run did this step before, and is repeating it after a fault or a rollback.
     replayed: bool = False
     # Before clipping.
     grad_norm: float = 0.0
     # The learning rate of each parameter group in this update.
     lr: tuple[float, ...] = ()
-    # The figures, if the model was validated after this step.
+    # The validation metrics, if the model was validated after this step.
     validation: dict[str, float] | None = None
 
 

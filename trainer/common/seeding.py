@@ -38,9 +38,10 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 @contextlib.contextmanager
 def keeping_generators(device: torch.device) -> Iterator[None]:
-    """For seeded work in the middle of the user's own draws."""
+    """Restores all RNG states on exit, so that seeding inside does not affect the user's random numbers."""
     python, numpy = random.getstate(), np.random.get_state()
-    kind = "cuda" if device.type == "cpu" else device.type  # With no device named, any kind that torch knows.
+    # On the CPU, fork_rng gets no devices, but still needs a device type that torch knows.
+    kind = "cuda" if device.type == "cpu" else device.type
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=kind):
             yield

@@ -10,17 +10,17 @@ import torch.distributed as dist
 
 # torch.compile puts this into the names of a wrapped module's parameters.
 COMPILED_PREFIX = "_orig_mod."
-# And activation checkpointing this.
+# Activation checkpointing puts this into them.
 RECOMPUTED_PREFIX = "_checkpoint_wrapped_module."
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Goes up with each in-place change."""
+    """A counter that each in-place change increments."""
     return tensor._version
 
 
 def norms_of(tensors: list[torch.Tensor]) -> list[float]:
-    """In one call, and with one wait for the device."""
+    """Computes all norms in one call, with one device sync."""
     norms = torch._foreach_norm(tensors) if tensors else ()
     return torch.stack([each.to(norms[0].device) for each in norms]).tolist() if norms else []
 
@@ -30,14 +30,14 @@ def default_group_was_used() -> bool:
         return False
     world: Any = dist.group.WORLD
     backends = [world._get_backend(device) for device in world._device_types]
-    # A group that is bound to a device connects when it is made, and so does a subgroup.
+    # Creating a group with a device_id, or a subgroup, already connects the ranks.
     connected = world.bound_device_id is not None or dist.get_pg_count() > 1
     return connected or any(backend._get_sequence_number_for_group() for backend in backends)
 
 
 @contextlib.contextmanager
 def outside_any_worker() -> Iterator[None]:
-    """A stream that sees that it is in a loader's worker splits itself among them, on top of our shards."""
+    """Hides get_worker_info(), so that a stream does not split itself among workers on top of our shards."""
     worker: Any = importlib.import_module("torch.utils.data._utils.worker")
     info, worker._worker_info = worker._worker_info, None
     try:

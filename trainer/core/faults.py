@@ -21,7 +21,7 @@ _SPLITTING_HELPS = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    """Where a rank was when an error struck."""
+    """What a rank was doing when an error was raised."""
 
     rank: int
     step: int
@@ -54,7 +54,8 @@ def outcome_of(error: Exception, attempt: Attempt) -> Outcome | None:
         return Fault(kind=kind, step=step, message=str(message), **details)
 
     match error:
-        case CollectiveTimeout():  # If it closed the group now, a peer might report that as a fault first.
+        # Keep the group open, or a peer might report its closing as a fault.
+        case CollectiveTimeout():
             return Outcome(done, closes_group=False)
         case Abandoned():
             return Outcome(done)
@@ -68,7 +69,7 @@ def outcome_of(error: Exception, attempt: Attempt) -> Outcome | None:
             return Outcome(step, fault("poisoned", batch=batch))
         case Spike():
             assert batch
-            # The update before it is as likely to be the cause as its own batch.
+            # Include the previous batch, whose update is as likely to be the cause as this batch is.
             window = Span(max(0, 2 * batch.start - batch.end), batch.end)
             return Outcome(step, fault("spike", batch=window), keeps_state=False)
         case Poisoned():

@@ -1,4 +1,4 @@
-"""Tells `break` from an exception in a loop's body. A generator sees GeneratorExit for both."""
+"""Distinguishes `break` from an exception in a loop's body. A generator sees GeneratorExit for both."""
 
 import dis
 import inspect

@@ -1,4 +1,4 @@
-"""A rank's copy of the training state: which position it is at, and how it gets to a plan's."""
+"""Tracks the position of a rank's training state, and brings the state to the position that a plan names."""
 
 from msgspec.structs import replace
 
@@ -27,7 +27,7 @@ class LocalState:
         return None if self._workload.strategy.shards == 1 else group
 
     def catch_up(self, plan: Plan, group: Group) -> None:
-        """The state that this rank holds stays usable until all of the new one has arrived."""
+        """Loads or receives the plan's state. The old state stays usable until a transfer is complete."""
         state = self._workload.state
         is_receiver = any(plan.rank in transfer.receivers for transfer in plan.transfers)
         if not is_receiver and (plan.checkpoint or self.position != plan.position):
@@ -42,7 +42,7 @@ class LocalState:
         self.position, self._followed = plan.position, plan
 
     def invalidate(self) -> None:
-        """Call it before the state changes. After an error, the partial state is then never used."""
+        """Clears `position` before the state changes, so that an error's partial state is never used."""
         self.position = None
 
     def mark_updated(self, plan: Plan, work: Assignment) -> Position:

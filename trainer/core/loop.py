@@ -95,23 +95,23 @@ class Loop(ABC, Generic[Item]):
             self._session.close(error)
 
     def _wind_down(self, steps: Iterator[Item]) -> None:
-        """Saves and ends the run, after the loop's body has gone."""
+        """Saves and ends the run, after the script has left its `for` loop."""
         try:
             for _ in steps:
                 self._body_is_missing()
         except BaseException as error:
             if isinstance(error, SystemExit) and self._link.pause_was_interrupted:
-                return  # The same exit is already on its way up from the body.
+                return  # The loop's body is already raising this exit.
             # Python swallows what a closing generator raises, and would run the code after the loop.
             self._link.leave(error)
             _exit_now(error)
 
     def _body_is_missing(self) -> None:
-        """A recovery has gone back to a step that the script had left its loop behind."""
+        """Called if a recovery repeats a step after the script has left its `for` loop."""
 
 
 class _Steps(Generic[Item]):
-    """The `for` statement alone holds the generator, so `break` closes it even if this object is kept."""
+    """Keeps no reference to the generator, so `break` closes it even if the script keeps this object."""
 
     def __init__(self, start: Callable[[], Iterator[Item]]) -> None:
         self._start = start

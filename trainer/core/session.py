@@ -66,7 +66,7 @@ class _Generation:
     group: Group
     saver: Saver
     assignments: Iterator[Assignment] | None = None
-    # The step in hand or last done, and the votes that the last one ended with.
+    # The current or last step, and the combined votes of the last finished step.
     work: Assignment | None = None
     votes: StepVotes = StepVotes()  # noqa: RUF009
     has_validated: bool = False
@@ -84,7 +84,7 @@ class Session:
         )
         self._overlap = Overlap(workload.state)
         self._group: Group | None = None
-        # Between two plans there is no generation, and a Ready to send. After the last there is neither.
+        # While a plan runs, `_generation` is set. Between plans, `_ready` is. After the last, neither is.
         self._generation: _Generation | None = None
         self._ready: Ready | None = None
         self._has_failed = False
@@ -99,7 +99,7 @@ class Session:
         end_lazy_start()
         workload.state.enter_loop()
         self._signals.enter_context(link.handling_signals())
-        # A replacement could not repeat an earlier loop, or a collective of the script's, without its peers.
+        # A replacement rank cannot rerun an earlier loop, or the script's own collectives, on its own.
         needs_peers = self.plan is not None or default_group_was_used()
         hello = replace(
             hello,
@@ -145,7 +145,7 @@ class Session:
     def end_step(
         self, row: Row, votes: StepVotes, compute_times: tuple[ComputeTime, ...] = ()
     ) -> dict[str, float] | None:
-        """Advances the position, and validates and takes a snapshot if due. Returns the figures, if any."""
+        """Advances the position, then validates and takes a snapshot if due. Returns validation metrics."""
         workload, link, generation = self._workload, self._link, self._generation
         assert generation and generation.work
         plan, saver, generation.votes = generation.plan, generation.saver, votes
@@ -216,7 +216,7 @@ class Session:
     def _await_plan(self, ready: Ready) -> Plan | None:
         """None if the loop is over."""
         self._ready, progress = None, self._link.progress
-        # Not in `fail`, where the error's traceback still holds the failed step's tensors.
+        # Freed here, because in `fail` the error's traceback still holds the failed step's tensors.
         if self._has_failed:
             self._has_failed = False
             self._free_attempt(after_oom=bool(ready.fault and ready.fault.kind == "oom"))
@@ -241,7 +241,7 @@ class Session:
                 torch.cuda.empty_cache()
 
     def _carry_out(self, plan: Plan) -> None:
-        """Gets the plan's state and does its action. Only a plan to train leaves a generation going."""
+        """Gets the plan's state and does its action. The generation continues only if that is to train."""
         workload, position = self._workload, plan.position
         self._generation = generation = self._join(plan)
         is_training = plan.action == "train"
@@ -274,7 +274,7 @@ class Session:
         return _Generation(plan, self._group, saver)
 
     def _next_step(self, generation: _Generation) -> StepContext | None:
-        """Ends the generation if no further step is to be done in it."""
+        """Returns the next step, or ends the generation if it has none left."""
         workload, plan, group = self._workload, generation.plan, generation.group
         done, stop = self._position.step, self._stop_is_requested
         if generation.has_validated:  # The coordinator decides whether these weights are among the best.

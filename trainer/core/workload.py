@@ -26,7 +26,7 @@ class Workload(ABC):
     strategy: Strategy
     # True if a step changes no state before it calls `Session.begin_update`.
     defers_update = False
-    # Announced once, by the main rank.
+    # A warning for the main rank to report once.
     warning: str | None = None
 
     @property
@@ -48,7 +48,7 @@ class Workload(ABC):
         """Makes the state of step 0."""
 
     def votes_before_step(self, last: StepVotes, stop: bool, group: Group) -> StepVotes:
-        """Whether to stop or regroup now. `last` ended the last step, and `stop` is this rank's request."""
+        """Whether to stop or regroup. `last` has the last step's votes, and `stop` this rank's request."""
         return last
 
     def is_validation_due(self, position: Position, skips: tuple[Span, ...]) -> bool:
@@ -57,7 +57,7 @@ class Workload(ABC):
     def validate(
         self, position: Position, plan: Plan, group: Group, begin_update: Callable[[], None]
     ) -> tuple[dict[str, float], Scores]:
-        """Returns the figures and the scores. Calls `begin_update` before it changes any state."""
+        """Returns the metrics and the scores. Calls `begin_update` before it changes any state."""
         raise NotImplementedError
 
     def describe_incident(self, plan: Plan) -> Any:

@@ -20,7 +20,8 @@ class Batches:
     """`size` is the global batch. It is cut into micro-batches of `micro_size`, which the ranks share.
 
     `dataset` has `__len__` and `__getitem__`, or is a stream that can only be iterated. `order` is a sampler,
-    or a function of the epoch, that gives keys or whole batches of keys. Each rank has `workers` loaders.
+    or a function of the epoch, that gives keys or whole batches of keys. `workers` is the number of
+    DataLoader workers for each rank.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Batches:
         return True
 
     def __len__(self) -> int:
-        """The steps in an epoch. With an order of your own, in the first."""
+        """The number of steps in an epoch. With `order`, it is that of the first epoch."""
         if self.stream:
             raise TypeError("a stream has no length")
         if self.order:
@@ -99,7 +100,7 @@ def identity_of(data: Batches) -> dict[str, str]:
 def next_batch(
     data: Batches, seed: int, cursor: int, skips: tuple[Span, ...], end_cursor: int | None
 ) -> Span | None:
-    """The cursor counts samples from the start of the first epoch. No batch crosses an epoch's edge."""
+    """The first unskipped batch from `cursor` on, or None at `end_cursor`. No batch spans two epochs."""
     while end_cursor is None or cursor < end_cursor:
         if skip := next((skip for skip in skips if skip.start <= cursor < skip.end), None):
             cursor = skip.end
@@ -128,7 +129,7 @@ def cut(batch: Span, micro_size: int) -> list[Span]:
 
 
 def keys_of(data: Batches, seed: int, span: Span) -> list[Any]:
-    """For a stream, the samples' places in it."""
+    """The data set's keys for a span. For a stream, the samples' positions in it."""
     if data.stream:
         return list(range(span.start, span.end))
     epoch, start = divmod(span.start, stride_of(data))

@@ -26,11 +26,15 @@ class Assignment(NamedTuple):
     step: int
     batch: Span
     micro_batches: list[Span]
-    # The numbers of this rank's micro-batches. Empty for a spare.
+    # The indices of this rank's micro-batches. Empty if the step has too few to give this rank one.
     own: range
 
     def turns(self, padded_for: int | None = None) -> list[tuple[int | None, Span]]:
-        """Given a world size, every rank gets as many. A turn with no number is a repeat, of no weight."""
+        """This rank's (index, span) pairs, one for each forward and backward pass.
+
+        `padded_for` is a world size. It gives all ranks equally many pairs, by adding repeats that have the
+        index None and no weight.
+        """
         turns: list[tuple[int | None, Span]] = [(leaf, self.micro_batches[leaf]) for leaf in self.own]
         most = -(-len(self.micro_batches) // padded_for) if padded_for else 0
         return turns + [(None, turns[-1][1] if turns else self.micro_batches[0])] * (most - len(turns))
@@ -70,7 +74,7 @@ class Feed:
     def follow(self, plan: Plan, end_cursor: int | None, evenly: bool = False) -> None:
         def coming() -> Iterator[Span | None]:
             for work in assignments(self._data, self._seed, plan, end_cursor, evenly):
-                # None keeps the loader from searching for ever for a spare's next micro-batch.
+                # On an idle rank, None keeps the loader from searching forever for a micro-batch.
                 yield from [span for _, span in work.turns()] or [None]
 
         self.expect(coming)
@@ -78,10 +82,10 @@ class Feed:
     def expect(self, coming: Callable[[], Iterator[Span | None]]) -> None:
         self._requests.coming, self._loaded, self._marks, self._last_start = coming, None, [], -1
         if self.stream:
-            self._loader = None  # New workers, which inherit where the stream stands now.
+            self._loader = None  # Forks new workers, which inherit the stream's current position.
 
     def get(self, span: Span, is_expected: bool = True) -> Any:
-        """Workers serve the micro-batches that are expected, in their order. Any other is read here."""
+        """Returns a micro-batch. Workers prefetch the expected ones, in order. Any other is read directly."""
         if self.stream:
             # Going back in a stream can mean reading it from its start, so a repeat is served from memory.
             if not self._kept or self._kept[0] != span or is_expected:
@@ -161,7 +165,7 @@ class _MicroBatches(Dataset[Any]):
             return None, None, b""
         with outside_any_worker() if self._stream else contextlib.nullcontext():
             batch, marks = _read(self._data, self._seed, self._stream, index)
-        # A failure to share memory would otherwise be lost in the queue's thread, and look like a hang.
+        # Share memory here, because a failure in the queue's thread would be lost and look like a hang.
         return index.start, map_tensors(batch, torch.Tensor.share_memory_), msgspec.msgpack.encode(marks)
 
 
@@ -174,7 +178,7 @@ def _as_is(item: Any) -> Any:
 
 
 def _outlive_signals(_worker: int) -> None:
-    """A signal to the whole process group must leave the workers running until the rank has saved."""
+    """Has a worker ignore signals to the whole process group, so that it runs until the rank has saved."""
     parent = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

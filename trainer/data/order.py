@@ -17,7 +17,7 @@ def shuffled(seed: int, epoch: int, length: int, start: int, end: int) -> np.nda
         return _small_permutation(key, length)[start:end]
     half_bits = ((length - 1).bit_length() + 1) // 2
     indices = _feistel(np.arange(start, end, dtype=np.uint64), key, half_bits)
-    # The network permutes a power of four. Following it until it lands in range permutes the range.
+    # Cycle walking: the network permutes a range of 4^k, so reapply it to any index that is too large.
     while (outside := indices >= length).any():
         indices[outside] = _feistel(indices[outside], key, half_bits)
     return indices.astype(np.int64)

@@ -10,7 +10,7 @@ import torch
 from ...ops.errors import UsageError
 from ..common.seeding import Purpose, derive, keeping_generators, seed_all
 
-# Epochs may differ in length, so each gets a range of the cursor that none can fill.
+# Epochs may differ in length, so each gets a fixed range of the cursor that is longer than any epoch.
 EPOCH_STRIDE = 10**10
 MAX_KEYS = 10**8
 
@@ -38,7 +38,7 @@ class OwnOrder:
 
     def of(self, seed: int, epoch: int) -> Epoch:
         if (seed, epoch) not in self._epochs:
-            # Loaders look ahead into the next.
+            # Two epochs are cached, because loaders prefetch into the next one.
             self._epochs = dict(list(self._epochs.items())[-1:]) | {(seed, epoch): self._draw(seed, epoch)}
         return self._epochs[seed, epoch]
 

@@ -1,4 +1,4 @@
-"""A stream as a fixed number of shards. Micro-batches take turns among them, whichever rank reads."""
+"""Reads a stream as a fixed number of shards. Micro-batches use them round-robin, whichever rank reads."""
 
 import copy
 import math
@@ -19,13 +19,13 @@ _SAMPLES_COMPARED = 4
 
 
 class Mark(msgspec.Struct, frozen=True, array_like=True):
-    """A place in a shard. A shard that runs out starts its next pass."""
+    """A position in a shard. A shard that runs out starts its next pass."""
 
     shard: int
     samples: int = 0
     passes: int = 0
     in_pass: int = 0
-    # The data set's own state, if it has one that works.
+    # The data set's state_dict, if it has one that resumes exactly.
     state: bytes | None = None
 
 
@@ -70,13 +70,13 @@ class _Shard:
     def _open(self, state: bytes | None) -> None:
         stream = self._stream
         whole = stream.data.dataset
-        # A Hugging Face stream shares its epoch with its shards and its shallow copies.
+        # Deep-copied, because a Hugging Face stream shares its epoch with its shards and shallow copies.
         part = whole.shard(stream.shards, self._number) if stream.shards > 1 else whole
         self._dataset = copy.deepcopy(part) if hasattr(whole, "shard") else copy.copy(part)
-        # A new epoch reseeds any shuffle under a take or a skip, which would then select other samples.
+        # set_epoch reseeds a shuffle that precedes take() or skip(), which would then select other samples.
         if hasattr(self._dataset, "set_epoch") and not stream.is_a_selection:
             self._dataset.set_epoch(self._passes)
-        # A shallow copy starts with whatever state the user's own object has.
+        # Load the initial state by default, because a shallow copy inherits the original's current state.
         if state := state or stream.first_state:
             self._dataset.load_state_dict(unpack(state))
         seed_all(derive(derive(stream.seed, Purpose.SHARD, self._number), Purpose.ORDER, self._passes))
@@ -87,7 +87,7 @@ class Stream:
     def __init__(self, data: Batches, seed: int) -> None:
         self.data, self.seed = data, seed
         dataset, per_step = data.dataset, data.size // data.micro_size
-        # Hugging Face divides the count of a take or a skip among the shards, which selects other samples.
+        # Hugging Face divides the count of take() or skip() among the shards, which selects other samples.
         self.is_a_selection = _has_stage(dataset, ("Take", "Skip"))
         can_shard = hasattr(dataset, "shard") and not self.is_a_selection
         most = getattr(dataset, "num_shards", math.inf) if can_shard else 1
@@ -103,7 +103,7 @@ class Stream:
 
     def read(self, span: Span) -> tuple[Any, list[Mark]]:
         samples, marks = [], []
-        # Only a split or an even cut makes a span that is no micro-batch.
+        # After an OOM split, or with one part for each rank, a span may not be exactly one micro-batch.
         for cursor in range(span.start, span.end):
             micro_batch, offset = divmod(cursor, self.data.micro_size)
             turn, number = divmod(micro_batch, self.shards)
@@ -113,7 +113,7 @@ class Stream:
         return collated(self.data, self.seed, span, samples), marks
 
     def close_shards(self) -> None:
-        """Before a fork, which would share their open files."""
+        """Call it before a fork, so that workers do not share the shards' open files."""
         self._open.clear()
 
     def commit(self, marks: list[Mark]) -> None:
@@ -137,7 +137,7 @@ class Stream:
 
     def _shard_at(self, number: int, samples: int) -> _Shard:
         shard, mark = self._open.get(number), self._marks[number]
-        # Reading on is quicker than seeking, unless the gap is more than a step's.
+        # Reading forward is faster than restoring a mark, unless the gap is more than one global batch.
         is_far_behind = shard and mark.state is not None and mark.samples - shard.samples > self.data.size
         if not shard or shard.samples > samples or is_far_behind:
             shard = self._open[number] = _Shard(self, mark if mark.samples <= samples else Mark(number))
@@ -145,7 +145,7 @@ class Stream:
         return shard
 
     def _try_resuming(self) -> str | None:
-        """Reads the first few samples again, in each way that a recovery would."""
+        """Tests each way of resuming on the first few samples. Returns a warning if one does not work."""
         dataset = self.data.dataset
         if self.has_state and not hasattr(dataset, "shard"):
             self.first_state = pack(dataset.state_dict())
@@ -162,7 +162,7 @@ class Stream:
             return "the stream gives other samples each time it is read, so it cannot resume exactly"
         if not self.has_state:
             return "the stream has no state_dict, so resuming will read it again up to where it was"
-        # Hugging Face's state replays the chunk that it is in, so a buffer can pass a trial near the start.
+        # Hugging Face replays the current chunk on resume, so a shuffle buffer could pass this short test.
         if not _has_stage(dataset, ("BufferShuffled",)) and all(
             read_on(_Shard(self, mark), _SAMPLES_COMPARED) == samples[mark.samples :][:_SAMPLES_COMPARED]
             for mark in marks
@@ -176,7 +176,7 @@ class Stream:
 
 
 def _has_stage(stage: Any, kinds: tuple[str, ...]) -> bool:
-    """Looks through a Hugging Face stream's pipeline, by how the names of its classes start."""
+    """Whether a Hugging Face stream's pipeline has a stage whose class name starts with one of `kinds`."""
     if isinstance(stage, list | tuple):
         return any(_has_stage(each, kinds) for each in stage)
     inner = [value for name, value in getattr(stage, "__dict__", {}).items() if "ex_iterable" in name]
@@ -188,7 +188,7 @@ def _fingerprint(sample: Any) -> Any:
     try:
         return pack(sample)
     except UsageError:
-        # Such as an image. Its text may hold its address, so only the parts that can be compared are.
+        # A sample such as an image. Its repr may hold its address, so compare its parts or its bytes.
         if isinstance(sample, dict):
             return [_fingerprint(item) for item in sample.values()]
         if isinstance(sample, list | tuple):

@@ -1,4 +1,4 @@
-"""A Trainer's part in `outlast drill`."""
+"""Reports each step of a Trainer or a Guard to `outlast drill`."""
 
 from ...ops.ipc.drill_channel import DrillChannel, Stepped
 from ...ops.ipc.messages import Hello, Plan

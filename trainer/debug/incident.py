@@ -1,4 +1,4 @@
-"""What is kept for a person to look at: the batch behind a NaN, and the memory figures behind an OOM."""
+"""Diagnostics that are saved with a fault: the batch that caused a NaN, and the memory usage at an OOM."""
 
 import collections
 from typing import Any

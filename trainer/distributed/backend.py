@@ -19,7 +19,7 @@ from . import sockets
 
 _FORMING_TIMEOUT = timedelta(minutes=2)
 _GREETING_TIMEOUT = timedelta(seconds=10)
-# The agent decides what a hang is, so this is as good as no limit.
+# Effectively no limit, because the agent detects hangs.
 _COLLECTIVE_TIMEOUT = timedelta(days=20)
 _ABORT_TIMEOUT_S = 10
 _NCCL_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
@@ -29,7 +29,7 @@ _disposals: list[concurrent.futures.Future[None]] = []
 
 @dataclass
 class Backend:
-    """Apart from torch's default group, so that forming one can be given up half-way."""
+    """A process group that is separate from torch's default one, so that forming it can be abandoned."""
 
     handle: Any
     is_nccl: bool
@@ -37,7 +37,7 @@ class Backend:
 
 
 class Forming:
-    """Connects on a thread of its own, so that the rank can walk away from a peer that never comes."""
+    """Connects on a background thread, so that the rank can give up on a peer that never joins."""
 
     def __init__(self, plan: Plan, device: torch.device, timeout_s: float) -> None:
         """`timeout_s` is for each of gloo's collectives."""
@@ -51,7 +51,7 @@ class Forming:
 
     def _form(self) -> Backend:
         plan = self._plan
-        # torch would try a dead host again and again, and fill the log meanwhile.
+        # Test the connection first, because TCPStore would keep retrying a dead host and flood the log.
         socket.create_connection(plan.store, _FORMING_TIMEOUT.total_seconds()).close()
         client = dist.TCPStore(*plan.store, timeout=_GREETING_TIMEOUT)
         client.set_timeout(_FORMING_TIMEOUT)
@@ -66,7 +66,7 @@ class Forming:
         return _form_gloo(store, plan, self._timeout)
 
     def _await_everyone(self, store: dist.Store) -> None:
-        """Once inside gloo or NCCL, this thread would wait out the whole time-out for a dead peer."""
+        """A barrier that can be abandoned. gloo and NCCL would wait for a dead peer until their time-out."""
         here, pause_s = store.add("here", 1), 0.0005
         while here < self._plan.world_size:
             if self._is_abandoned.wait(pause_s):
@@ -82,7 +82,7 @@ def _form_gloo(store: dist.Store, plan: Plan, timeout: timedelta) -> Backend:
     before = sockets.open_connections()
     handle: Any = dist.ProcessGroupGloo(store, plan.rank, plan.world_size, _FORMING_TIMEOUT)  # type: ignore
     handle.set_timeout(timeout)
-    # Another thread of the script may have connected meanwhile. Ours are those whose far end a peer has.
+    # The script may have opened other connections meanwhile, so keep only those that end at a peer.
     new = sockets.open_connections() - before
     store.set(f"connections/{plan.rank}", json.dumps([[each.local, each.remote] for each in new]))
     lists = store.multi_get([f"connections/{rank}" for rank in range(plan.world_size)])
@@ -110,7 +110,7 @@ def dispose(backend: Backend, broken: bool) -> None:
         try:
             in_background(backend.handle.abort).result(_ABORT_TIMEOUT_S)
         except Exception:
-            os.kill(os.getpid(), signal.SIGKILL)  # The device is stuck, and the agent forks a fresh rank.
+            os.kill(os.getpid(), signal.SIGKILL)  # The device is stuck. The agent will start a new rank.
     elif broken:
         sockets.cut(backend.connections)
 

@@ -8,11 +8,11 @@ from .group import Group, as_tensor
 
 
 class Buffers:
-    """Every micro-batch starts from the same values, and the step keeps what the first one leaves."""
+    """Every micro-batch starts from the same buffer values, and the step keeps the first one's updates."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
-        # By owner and name, because a forward pass may put a new tensor in a buffer's place.
+        # Stored as (module, name), because a forward pass may replace a buffer with a new tensor.
         self._homes = [
             (module, name)
             for module in model.modules()
@@ -38,7 +38,7 @@ class Buffers:
 
 
 def enclosed(group: Group, values: list[torch.Tensor]) -> bytes:
-    """Rank 0's buffers, if they are small enough to go with its report."""
+    """Rank 0's buffers as bytes, if they are small enough to send inside its step report."""
     if group.rank == 0 and values and group.can_enclose(sum(value.nbytes for value in values)):
         return _packed(group, values).numpy().tobytes()
     return b""
@@ -51,7 +51,7 @@ def from_first_rank(group: Group, values: list[torch.Tensor], enclosure: bytes) 
     if not enclosure:
         group.broadcast(packed, 0)
     parts = packed.split([value.nbytes for value in values])
-    # Cloned, because a wider type cannot view bytes at just any offset.
+    # Cloned, because viewing bytes as a wider dtype needs an aligned offset.
     return [part.clone().view(like.dtype).view(like.shape) for part, like in zip(parts, values, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Finishes the tree across ranks: each sums one slice of everyone's subtrees, then all gather the slices."""
+"""Completes the tree sum across ranks: each sums one slice of all subtrees, then all gather the slices."""
 
 import torch
 
@@ -17,11 +17,11 @@ def finish_sum(group: Group, own: TreeSum, leaves: int, length: int, dtype: torc
     nodes = [node for of_rank in nodes_by_rank for node in of_rank]
     partials = own.partials()
     total = partials[0] if partials else torch.empty(length, dtype=dtype, device=group.device)
-    if world_size == len(nodes) == 2:  # One addition is left, and a + b has the bits of b + a.
+    if world_size == len(nodes) == 2:  # Only one addition is left, and a + b equals b + a bit for bit.
         group.all_reduce(total)
         return total
 
-    # What a rank receives at once stays within a bucket, however many subtrees there are.
+    # Sized so that a rank receives at most BUCKET_BYTES at once, however many subtrees there are.
     bucket = max(1, BUCKET_BYTES // (dtype.itemsize * len(nodes))) * world_size
     for start in range(0, length, bucket):
         result = total[start : start + bucket].view(world_size, -1)
@@ -40,7 +40,7 @@ def finish_sum(group: Group, own: TreeSum, leaves: int, length: int, dtype: torc
 
 
 def sum_of_enclosed(partials_by_rank: list[list[bytearray]], leaves: int, dtype: torch.dtype) -> torch.Tensor:
-    """For subtrees so small that every rank has been sent all of them."""
+    """Sums subtrees that were small enough to be sent to every rank inside the step reports."""
     tree = TreeSum()
     for nodes, partials in zip(
         subtrees_by_rank(len(partials_by_rank), leaves), partials_by_rank, strict=True

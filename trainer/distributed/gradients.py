@@ -27,7 +27,7 @@ class _Place(NamedTuple):
 
 
 class _Layout:
-    """Where each gradient lies. Half-precision ones are summed in float32."""
+    """Each gradient's position in the flat vectors. Half-precision gradients are summed in float32."""
 
     def __init__(self, kinds: tuple[tuple[torch.dtype, torch.Size], ...], world_size: int) -> None:
         self.places: list[_Place] = []
@@ -64,7 +64,7 @@ class GradientSum:
     def take(self, leaf: int, check: bool) -> bool:
         """Moves the parameters' gradients into the sum. With `check`, says whether they were finite."""
         node = range(leaf, leaf + 1)
-        # Adding straight to the sibling gives the same bits as a vector of its own would, and saves that.
+        # Adding directly into the sibling's vector gives the same bits, and saves allocating another.
         siblings = {dtype: tree.pop_sibling(node) for dtype, tree in self.trees.items()}
         sums = {dtype: sibling or (node, self._new_vector(dtype)) for dtype, sibling in siblings.items()}
         finite = True
@@ -72,7 +72,7 @@ class GradientSum:
             target = place.of(sums[place.dtype][1])
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
-                gradient = target.new_zeros(())  # Adding it changes -0 to 0, as another rank's would.
+                gradient = target.new_zeros(())  # Turns -0 into 0, as adding another rank's zeros would.
             else:
                 self.used |= 1 << number
                 gradient = (gradient.to_dense() if gradient.is_sparse else gradient).to(self._device)
@@ -100,7 +100,7 @@ class GradientSum:
 
 @torch.no_grad()
 def clip(parameters: Sequence[torch.Tensor], max_norm: float | None) -> float:
-    """Returns the norm of the whole gradient as it was. For shards, this is a collective."""
+    """Clips, and returns the total norm before clipping. With sharded gradients, this is a collective."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     norms = norms_of([each for each in gradients if not is_sharded(each)])
     if shards := [each for each in gradients if is_sharded(each)]:
@@ -114,5 +114,5 @@ def clip(parameters: Sequence[torch.Tensor], max_norm: float | None) -> float:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    # A sum makes no temporary the size of the tensor, and is finite unless an item is not or it overflows.
+    # The sum needs no large temporary. It can also overflow, so a non-finite sum is checked item by item.
     return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())

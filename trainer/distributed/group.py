@@ -1,4 +1,4 @@
-"""Collectives that a rank can walk away from when the agent calls for a regroup."""
+"""Collectives that a rank can abandon when its agent requests a regroup."""
 
 import concurrent.futures
 import math
@@ -49,7 +49,7 @@ class Group:
 
     @property
     def mark(self) -> str | None:
-        """Ranks with equal marks can go on using this group."""
+        """Identifies the group and counts its collectives. If all ranks' marks match, they can reuse it."""
         if self._unfinished:
             return None
         return f"{self._plan.generation}/{self.world_size}/{self._collectives}"
@@ -66,7 +66,7 @@ class Group:
         self._run(lambda handle: handle.allreduce([_real(tensor)]))
 
     def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> None:
-        if self.device.type == "cpu":  # gloo's own takes twice as long.
+        if self.device.type == "cpu":  # gloo's allgather takes twice as long.
             self.all_to_all(rows, torch.stack([own] * self.world_size), [], [])
         else:
             self._run(lambda handle: handle.allgather(list(_real(rows)), _real(own)))
@@ -81,12 +81,12 @@ class Group:
         self._run(lambda h: h.alltoall_base(_real(incoming), _real(outgoing), incoming_sizes, outgoing_sizes))
 
     def gather(self, value: Any, kind: Any) -> list[Any]:
-        """Each rank's small value, which is of the type `kind`."""
+        """All-gathers one small value from each rank, and decodes each as the type `kind`."""
         messages = self.gather_messages(msgspec.msgpack.encode(value))
         return [msgspec.msgpack.decode(message, type=kind) for message in messages]
 
     def can_enclose(self, size: int) -> bool:
-        """Whether so many bytes cost less in a message that goes anyway than in a collective."""
+        """Whether `size` bytes are cheaper to send inside the step report than in a separate collective."""
         return (
             self.device.type == "cpu"
             and self.world_size > 1
@@ -94,7 +94,7 @@ class Group:
         )
 
     def gather_messages(self, message: bytes) -> list[bytes]:
-        """One collective, unless some message is longer than any before it."""
+        """All-gathers the messages in one collective, or in two if one outgrows the current capacity."""
         if self.world_size == 1:
             return [message]
         while True:
@@ -157,7 +157,7 @@ def _poll_gloo(work: Any) -> bool:
             raise
         if not work.is_completed():
             return False
-        work.wait()  # Raises, unless it was only that the work ended just after the time-out.
+        work.wait()  # Raises the collective's error, unless it succeeded just after the timed wait.
     return True
 
 

@@ -19,9 +19,9 @@ Enclosure = dict[str, list[bytearray]]
 
 
 class Reducer(ABC):
-    """For one attempt at one step."""
+    """Sums the gradients of one attempt at one step."""
 
-    # What a loss must be multiplied by, for the result to be a sum over the ranks.
+    # Each loss is multiplied by this, so that the reduced gradient is a sum over the ranks and not a mean.
     factor = 1
 
     def __init__(self, model: torch.nn.Module, parameters: Sequence[torch.Tensor], group: Group) -> None:
@@ -31,7 +31,7 @@ class Reducer(ABC):
         return contextlib.nullcontext()
 
     def take(self, leaf: int | None, check: bool) -> bool:
-        """After each backward pass. With `check`, False if its gradients are known not to be finite."""
+        """Call it after each backward pass. With `check`, returns False if it finds a non-finite gradient."""
         return True
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Reducer(ABC):
         """A bitmap of the parameters that have a gradient, and False if one is known not to be finite."""
 
     def enclosure(self, leaves: int) -> Enclosure:
-        """What to send to every rank along with the step's report."""
+        """Gradient data to send to every rank inside the step report, which saves a collective."""
         return {}
 
     @abstractmethod
@@ -67,7 +67,7 @@ class _OwnReducer(Reducer):
 
 
 class TreeReducer(_OwnReducer):
-    """The same bits on any number of ranks."""
+    """Sums over a fixed tree, so that the result has the same bits on any number of ranks."""
 
     def take(self, leaf: int | None, check: bool) -> bool:
         if leaf is not None:
@@ -94,7 +94,7 @@ class TreeReducer(_OwnReducer):
 
 
 class AllReducer(_OwnReducer):
-    """Gradients pile up on the parameters, and one all-reduce sums them."""
+    """Gradients accumulate on the parameters, and one all-reduce sums them."""
 
     def finish_locally(self) -> tuple[int, bool]:
         self._sum.take(0, check=False)

@@ -1,4 +1,4 @@
-"""Finds a process group's connections, so that they can be cut under a collective that will never end."""
+"""Finds a process group's sockets, so that shutting them down can unblock a stuck collective."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ def _describe(fd: int, borrowed: socket.socket) -> Connection:
 
 @contextlib.contextmanager
 def _borrowed(fd: int) -> Iterator[socket.socket]:
-    # Looked at first: closing a copy of a plain file would drop the script's locks on it.
+    # Check before dup(), because closing a duplicate of a regular file drops the script's locks on it.
     if not os.readlink(f"/proc/self/fd/{fd}").startswith("socket:"):
         raise OSError("not a socket")
     copy = os.dup(fd)

@@ -14,7 +14,7 @@ from .wrappers import has_sync_batch_norm, reduced_by_wrappers, reshard
 class Strategy:
     """The defaults are safe for a loop that Outlast cannot see into, such as a Guard's."""
 
-    # A rank may leave a step midway. Not if its peers may be inside one of torch's own collectives.
+    # A rank may leave a step midway. False if its peers may be inside one of torch's own collectives.
     can_abandon_step = False
     # A rank may be replaced while the others keep running.
     can_start_alone = False
@@ -30,7 +30,7 @@ class Strategy:
     may_write_parameters = True
     # Buffers may differ by rank. Rank 0's are saved.
     buffers_differ = True
-    # The number of different parts that the ranks' state has. None if each rank has its own.
+    # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = None
 
     def shard(self, rank: int, world_size: int) -> Shard:
@@ -49,7 +49,7 @@ class ModelStrategy(Strategy, ABC):
 
     @abstractmethod
     def reducer(self, parameters: Sequence[torch.Tensor], group: Group) -> Reducer:
-        """For one attempt at a step."""
+        """Makes the reducer for one attempt at a step."""
 
     def before_step(self) -> None:
         pass

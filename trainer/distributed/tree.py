@@ -1,8 +1,8 @@
 """The fixed binary tree over which gradients are summed.
 
 Its leaves are the micro-batches, and its nodes are runs of 2^k leaves that start at a multiple of 2^k.
-What is left when no more of those can be made is added from the right. Whichever rank adds a pair, it is
-the same pair, so the sum has the same bits.
+The largest such nodes are then added from right to left. The same pairs are added whichever rank does it,
+so the sum has the same bits on any number of ranks.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 
 def leaves_of(rank: int, world_size: int, leaves: int) -> range:
-    """Rank 0 always has the first leaf."""
+    """The leaves (micro-batch indices) that a rank computes. Rank 0 always has the first."""
     each, extra = divmod(leaves, world_size)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
@@ -47,7 +47,7 @@ class TreeSum:
         self._stack.append((node, value))
 
     def pop_sibling(self, node: range) -> tuple[range, Any] | None:
-        """If the last value is this node's sibling: their parent, and that value."""
+        """If the last node is this node's sibling, pops it, and returns their parent and its value."""
         if not self._stack:
             return None
         left = self._stack[-1][0]

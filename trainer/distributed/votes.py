@@ -1,4 +1,4 @@
-"""What a rank would like to happen between two steps. It happens on all ranks if any asks for it."""
+"""A rank's requests for what to do between two steps. All ranks act on a request if any rank makes it."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import msgspec
 
 
 class StepVotes(msgspec.Struct, frozen=True, array_like=True):
-    # Its shared memory still holds a snapshot that is being uploaded.
+    # Delays the next snapshot, because this rank's slot holds one that is still being uploaded.
     hold_snapshot: bool = False
     save: bool = False
     regroup: bool = False

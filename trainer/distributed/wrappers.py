@@ -1,4 +1,4 @@
-"""Tells the kinds of model that run torch's own collectives."""
+"""Detects and handles models that run torch's own collectives: DDP, FSDP2 and SyncBatchNorm."""
 
 import contextlib
 from typing import Any
@@ -11,7 +11,7 @@ from ...storage.checkpoint.shards import is_sharded
 
 
 def reduced_by_wrappers(model: torch.nn.Module) -> set[torch.Tensor]:
-    """A model may be wrapped in part. Ask before training: DDP never reduces what is unfrozen later."""
+    """The parameters that DDP or FSDP2 reduces. Call it before training: DDP ignores any unfrozen later."""
     reshard(model)
     replicated = (each for module in _replicated(model) for each in module.parameters() if each.requires_grad)
     return {*replicated, *filter(is_sharded, model.parameters())}
@@ -22,7 +22,7 @@ def has_sync_batch_norm(model: torch.nn.Module) -> bool:
 
 
 def without_reducing(model: torch.nn.Module) -> contextlib.ExitStack:
-    """DDP only. FSDP2 reduces each micro-batch, so that it never holds whole gradients."""
+    """Enters DDP's no_sync(). FSDP2 still reduces each micro-batch, so that it never holds full gradients."""
     stack = contextlib.ExitStack()
     for module in _replicated(model):
         stack.enter_context(module.no_sync())
@@ -30,7 +30,7 @@ def without_reducing(model: torch.nn.Module) -> contextlib.ExitStack:
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 leaves whole parameters in the place of the shards."""
+    """Restores FSDP2's shards. A forward pass with no backward leaves the parameters unsharded."""
     for module in model.modules():
         if _is_a(module, "FSDPModule"):
             module.reshard()  # type: ignore[operator]

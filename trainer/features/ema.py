@@ -33,7 +33,7 @@ class Ema:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Puts the average in the model for the length of the block."""
+        """Swaps the averaged weights into the model for the duration of the block."""
         pairs = self._pairs()
         kept = [value.clone() for value, _ in pairs]
         try:
@@ -65,7 +65,7 @@ class Ema:
             value.copy_(average)
 
     def _pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """This rank's part of each weight and of its average. A tied weight comes once."""
+        """This rank's shard of each weight and of its average. Tied weights appear once."""
         values = self._values()
         pairs = {id(values[name]): (values[name], average) for name, average in self._averages.items()}
         return [(local_of(value), local_of(average)) for value, average in pairs.values()]
@@ -77,7 +77,7 @@ class Ema:
         return self._weights.state_dict()
 
     def _take_in_new(self, saved: dict[str, torch.Tensor] | None = None) -> None:
-        """A parameter may be unfrozen part-way."""
+        """Starts an average for each tensor that lacks one, such as a parameter unfrozen during training."""
         values = self._values()
         assert self._weights
         tied = {id(values[name]): average for name, average in self._averages.items()}
@@ -87,7 +87,7 @@ class Ema:
                 if id(value) not in tied:
                     dtype = torch.promote_types(value.dtype, torch.float32)
                     copy = (saved or {}).get(name, value).detach().to(value.device, dtype, copy=True)
-                    # As a Parameter, so that a tied one is stored once.
+                    # A Parameter, because checkpoints store tied tensors once only if they are Parameters.
                     tied[id(value)] = torch.nn.Parameter(copy, requires_grad=False)
                 self._averages[name] = tied[id(value)]
 
@@ -97,7 +97,7 @@ class Ema:
 
 
 class Averaging:
-    """What a Trainer does with its Ema, kept apart from what a user does."""
+    """The Trainer's interface to an Ema, which keeps these methods out of Ema's public API."""
 
     def __init__(self, ema: Ema, model: torch.nn.Module) -> None:
         self.ema = ema

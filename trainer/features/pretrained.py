@@ -1,4 +1,4 @@
-"""Weights from elsewhere: a run, a safetensors file or a state dict."""
+"""Loads pretrained weights from a run, a safetensors file or a state dict."""
 
 import os
 import warnings
@@ -25,7 +25,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Loaded:
-    """The step is that of a run's checkpoint. The lists name what a partial load left out."""
+    """The result of `load`. `step` is set if the source is a run. The lists name what was left out."""
 
     step: int | None
     # In the model, and not in the source.

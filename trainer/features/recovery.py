@@ -1,4 +1,4 @@
-"""Optional defences of a Trainer: against loss spikes, and against a fragmented CUDA cache."""
+"""A Trainer's optional protection against loss spikes and a fragmented CUDA cache."""
 
 import collections
 import statistics
@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 from ..common.results import require_count, require_number
 
-# The median absolute deviation of a normal distribution, in its standard deviations.
+# Converts a median absolute deviation to a standard deviation, for a normal distribution.
 _DEVIATIONS_TO_SIGMA = 1.4826
-# A loss that has hardly moved would otherwise make a spike of any ripple.
+# A floor on sigma, as a fraction of the median. Without it, any noise on a flat loss would be a spike.
 _LEAST_SIGMA_OF_MEDIAN = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
-    """With `spike_sigmas`, a loss that far above the median of the last `spike_window` steps is a fault.
+    """A loss over `spike_sigmas` sigmas above the median of the last `spike_window` steps is a fault.
 
-    `empty_cache_every` empties CUDA's cache on that cadence of steps.
+    `empty_cache_every` is the number of steps between calls to torch.cuda.empty_cache(). Both features are
+    off by default.
     """
 
     spike_sigmas: float | None = None

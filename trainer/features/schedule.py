@@ -45,7 +45,7 @@ def schedule_of(given: Any) -> Schedule | None:
 
 
 class Scheduling:
-    """A schedule under way. It is loaded after the optimizer, whose settings it may have to correct."""
+    """Steps a Schedule and saves its state. Load it after the optimizer, whose settings it may correct."""
 
     def __init__(self, schedule: Schedule | None, optimizer: Any) -> None:
         self.every = schedule and schedule.every
@@ -57,9 +57,9 @@ class Scheduling:
         return self._hyperparameters.describe() | {"scheduler stepped every": self.every or "step"}
 
     def enter_epoch(self, epoch: int) -> None:
-        """Before the epoch's first update, because the last epoch's end may have been skipped."""
+        """Steps the scheduler at an epoch's start, because the previous epoch's last batch may be skipped."""
         while self.every == "epoch" and self._ticks < epoch:
-            # After a restart, torch takes this for a step before the optimizer's first.
+            # After a restart, torch wrongly warns that the scheduler is stepped before the optimizer.
             with warnings.catch_warnings(action="ignore"):
                 self._tick()
 
@@ -100,7 +100,7 @@ class Optimization:
         self.updates = 0
         self._scheduling = scheduling
         in_model = set(model.parameters())
-        # Such as a learned temperature that lives in the loss function.
+        # Optimized parameters outside the model, such as a learned temperature in the loss function.
         self._loose = [parameter for parameter in parameters_of(optimizer) if parameter not in in_model]
 
     def state_dict(self) -> dict[str, Any]:

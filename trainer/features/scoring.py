@@ -1,4 +1,4 @@
-"""One pass over the validation data, shared among the ranks. Its result has the same bits on any number."""
+"""One pass over the validation data, split among the ranks. The result does not depend on the world size."""
 
 import contextlib
 import numbers

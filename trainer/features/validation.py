@@ -1,4 +1,4 @@
-"""What to validate, when, and what follows from the score."""
+"""A Trainer's validation settings: the data, the schedule, the best checkpoints and early stopping."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -18,10 +18,9 @@ class Validation:
     """Runs `evaluate(model, batch)` on every sample of `data` once, every `every` steps and at the end.
 
     `evaluate` returns a loss, a `Loss`, or a dict of means and `Sum`s. It defaults to the Trainer's loss.
-    `summarize` turns the dict of totals into the figures to report. `every` defaults to each epoch.
-
-    The `keep` checkpoints with the best figure named `best` are kept. Training stops after `patience`
-    validations in a row that do not better it by more than `min_delta`.
+    `summarize` turns the dict of totals into the metrics to report. `every` defaults to each epoch.
+    `best` names a metric, and the `keep` checkpoints that score best on it are kept. Training stops after
+    `patience` validations in a row that do not improve it by more than `min_delta`.
     """
 
     data: Batches

@@ -1,4 +1,4 @@
-"""The rows of the last steps. They are part of the state, so that whichever rank becomes main has them."""
+"""The metrics of recent steps. They are part of the state, so that any rank that becomes main has them."""
 
 import collections
 import math
@@ -15,7 +15,7 @@ from ...ops.schema.stored import Row
 from ..runtime.link import Link
 from .publisher import Logger, Publisher
 
-# More than a coordinator holds back from storage.
+# More rows than a coordinator buffers, so that those lost with it can be sent again.
 _KEPT_ROWS = 512
 _LOGGERS_CLOSING_S = 60
 

@@ -16,12 +16,12 @@ from ...ops.errors import UsageError
 from ...ops.schema.stored import Row
 from ...storage.run.history import step_of
 
-# wandb cannot be flushed, and writes 32 KiB at a time. That is some hundred rows at most.
+# wandb cannot be flushed, and buffers 32 KiB, which is a few hundred rows at most.
 _WANDB_BUFFERED_ROWS = 1000
 
 
 class Csv:
-    """One line a step. The file is written anew whenever a rank becomes main."""
+    """Writes one line per step. The file is rewritten whenever a rank becomes main."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser().absolute()
@@ -60,7 +60,7 @@ class Csv:
             {},
         )
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        # A new file, so that a rank that was main before and has been frozen cannot write into it.
+        # A new file, so that a former main rank that was frozen cannot write into it when it wakes.
         staged = self._path.with_name(f".{uuid.uuid4().hex}.partial")
         self._file = staged.open("w+b")
         self._file.write(_line(self._columns))
@@ -81,7 +81,7 @@ def _line(cells: list[Any]) -> bytes:
 
 
 class _Bookmark:
-    """The last row that went into a folder, so that only later ones have to be added."""
+    """Records the last row that was logged to a folder, so that a restart logs only the later ones."""
 
     def __init__(self, folder: Path, run_id: str, lag: int = 0) -> None:
         """The last `lag` rows may still be in a buffer, and lost with the process."""
@@ -142,7 +142,7 @@ class TensorBoard:
 
 
 class Wandb:
-    """Needs the package wandb. `options` go to wandb.init, whose run gets the id of Outlast's."""
+    """Needs the package wandb. `options` go to wandb.init, and the wandb run gets Outlast's run id."""
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
         _require("wandb")
@@ -152,10 +152,10 @@ class Wandb:
         wandb, options = importlib.import_module("wandb"), self._options
         config = settings | dict(options.get("config") or {})
         self._run = wandb.init(**{"id": run_id, "resume": "allow", **options, "config": config})
-        # Its own step cannot go back, as ours does after a rollback.
+        # Plot against our `step`, because wandb's own step cannot go back after a rollback.
         self._run.define_metric("*", step_metric="step")
         self._bookmark = _Bookmark(Path(self._run.dir).parents[1], run_id, _WANDB_BUFFERED_ROWS)
-        # On another machine than the last, only the server knows how far the run has been logged.
+        # After a move to another machine, only the server knows how far the run has been logged.
         logged = self._run.summary.get("step", 0) if self._run.resumed else 0
         for row in self._bookmark.unwritten(history):
             if step_of(row) > logged:

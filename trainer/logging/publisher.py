@@ -16,7 +16,7 @@ from ..runtime.link import Link
 
 _BACKOFF = Backoff(2, 2)
 _MAX_WAITING_ROWS = 100_000
-# A logger is opened by one publisher at a time, and the last may still be closing it.
+# Lets one publisher at a time use the loggers, because the previous one may still be closing them.
 _turn = threading.Lock()
 
 
@@ -26,7 +26,7 @@ class Logger(Protocol):
         """`history` is the whole run so far. It replaces whatever was logged before."""
 
     def write(self, row: Row) -> None:
-        """The next step, or further figures of the last."""
+        """Logs the next step's row, or further metrics of the last step."""
 
     def flush(self) -> None: ...
 
@@ -82,7 +82,7 @@ class Publisher:
                 return None
 
     def _each(self, call: Callable[[Logger], None]) -> None:
-        """A logger that fails is left out from then on. It is not worth a step."""
+        """Calls each logger. One that raises is disabled, so that it cannot interrupt training."""
         for logger in list(self._loggers):
             try:
                 call(logger)

@@ -5,12 +5,12 @@ import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 256 * 1024**2
-# The most that glibc would raise it to by itself, which it stops doing once anything is set.
+# The upper limit of glibc's dynamic mmap threshold. Setting any threshold turns that adjustment off.
 _LEAST_MAPPED_BYTES = 32 * 1024**2
 
 
 def keep_freed_memory() -> None:
-    """Otherwise a step on the CPU may fault its activations and gradients in anew, page by page."""
+    """Without this, each CPU step may page-fault on all of its activations and gradients again."""
     thresholds = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}
     is_tuned = thresholds & os.environ.keys() or "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", "")
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)

@@ -1,4 +1,4 @@
-"""A rank's line to whoever makes its plans: the agent, or under plain `python` the rank itself."""
+"""A rank's link to the source of its plans: the agent, or a control core of its own under plain `python`."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ _FIRST_COLLECTIVE_TIMEOUT_S = 600.0
 
 
 class Abandoned(Exception):
-    """A new generation has been called, so the work in hand is dropped."""
+    """A regroup was requested, so the current work is dropped."""
 
 
 class Link(ABC):
@@ -28,7 +28,7 @@ class Link(ABC):
         self.url, self.run_id = url, run_id
         self.slot_is_free = system.new_event()
         self.snapshot_time = -math.inf
-        # Not 0 once the run is stopping.
+        # Non-zero once the run is stopping.
         self.exit_code = 0
         self.pause_was_interrupted = False
         self.handles_signals = False
@@ -75,7 +75,7 @@ class Link(ABC):
                     signal.signal(number, handler or signal.SIG_DFL)
 
     def interrupt_pause(self) -> None:
-        """Slow work in the loop's body would use up the grace period. It only looks, so it can be dropped."""
+        """Exits from `paused()` if the run is stopping, so that slow work cannot use up the grace period."""
         is_paused = self.progress.phase is Phase.PAUSED and self.can_abandon_step
         if self.exit_code and is_paused and not self.pause_was_interrupted:
             self.pause_was_interrupted = True
@@ -86,7 +86,7 @@ class Link(ABC):
             raise Abandoned
 
     def claim_slot(self, step: int) -> None:
-        """Until the snapshot of this step has been uploaded, or there is a new plan."""
+        """Marks the slot as busy until this step's snapshot is uploaded, or a new plan arrives."""
         self.slot_is_free.clear()
         self.snapshot_time, self._snapshot_step = system.now(), step
 
@@ -124,7 +124,7 @@ class Link(ABC):
         """Runs inside a signal handler."""
 
     def leave(self, error: BaseException | None) -> None:  # noqa: B027
-        """The loop is over, with this error if it raised."""
+        """Called when the loop ends. `error` is the exception that ended it, if any."""
 
 
 class AgentLink(Link):

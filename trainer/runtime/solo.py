@@ -71,7 +71,7 @@ class SoloLink(Link):
         settings, health = CoreSettings(save_timeout_s=self._timeout_s), self._committer.health
         self._core = ControlCore(settings, self._run_state, health, Placement(), self._perform, system.now())
         self._core.apply(inputs.TermMoved(TermPhase.ACTIVE))
-        # Guards the core, which storage threads call too, so that a checkpoint never waits for a slow step.
+        # Guards the core. Storage threads call the core too, so that a commit never waits for a slow step.
         self._changed = threading.Condition()
         self._plan: Plan | None = None
         # From a storage thread, to be raised on the training thread.
@@ -108,7 +108,7 @@ class SoloLink(Link):
                 if core.state.goal is Goal.STOP:
                     if core.has_saved_all:
                         return core.planner.exit_plan(self._stop_code or ExitCode.OK)
-                    # The core sets no limit here, because an agent has its grace period.
+                    # The core sets no deadline for a stop. It relies on an agent's grace period for that.
                     deadline = min(deadline, system.now() + self._timeout_s)
                 if system.now() > deadline:
                     raise self._committer.health.timed_out(self._timeout_s)
@@ -218,7 +218,7 @@ class SoloLink(Link):
 
 @functools.cache
 def explain_errors() -> None:
-    """An uncaught error of ours ends the script with the message and exit code that `outlast run` gives."""
+    """Makes an uncaught OutlastError exit with the message and exit code that `outlast run` would give."""
     earlier = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:

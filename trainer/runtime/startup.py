@@ -24,7 +24,7 @@ def init(seed: int = 0) -> torch.device:
     _seed = require_count("seed", seed, least=0) % 2**64
     device = _pick_device()
     if agent_channel() and "OMP_NUM_THREADS" not in os.environ:
-        # Several ranks get one thread each, and another thread count would give a lone rank other bits.
+        # With several ranks, each gets one thread. A single rank must too, or its bits would differ.
         torch.set_num_threads(1)
     if device.type == "cpu":
         keep_freed_memory()
@@ -59,12 +59,12 @@ def _pick_device() -> torch.device:
 
 
 def end_lazy_start() -> None:
-    """Groups made from here on include all ranks, and all must connect in the same way."""
+    """Turns gloo's lazy init off. Later groups include all ranks, which must connect in the same way."""
     os.environ.pop(LAZY_GLOO_VARIABLE, None)
 
 
 def renew_default_group(plan: Plan) -> None:
-    """Lets the code after the loop use collectives, although ranks came and went during it."""
+    """Rebuilds torch's default group after ranks have changed, for collectives after the loop."""
     host, port = plan.store
     os.environ.update(
         RANK=str(plan.rank), WORLD_SIZE=str(plan.world_size), MASTER_ADDR=host, MASTER_PORT=str(port)

@@ -1,4 +1,4 @@
-"""The optimizer's and scheduler's settings as the script first makes them, and what to do if they change."""
+"""The optimizer's and scheduler's initial settings, and how changed ones are applied on resume."""
 
 import copy
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-# These choose a kernel, name things or count progress, and come and go between releases of torch.
+# Not hyperparameters: these select kernels, name things or count progress, and vary between torch releases.
 _NOT_SETTINGS = {
     *("params", "param_names", "foreach", "fused", "capturable", "differentiable", "verbose"),
     *("last_epoch", "_step_count", "_last_lr", "_is_initial", "_get_lr_called_within_step"),
@@ -28,7 +28,7 @@ class Hyperparameters:
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer, scheduler: Any) -> "Hyperparameters":
-        """A second Trainer on the same objects, as in a notebook, finds them part-way through."""
+        """Cached per optimizer, because a second Trainer, as in a notebook, would see mid-training values."""
         known = _seen.get(optimizer)
         if known is None or known._scheduler_id != id(scheduler):
             known = _seen[optimizer] = cls(optimizer, scheduler)
@@ -42,14 +42,14 @@ class Hyperparameters:
         return described | {f"{name} of the scheduler": repr(value) for name, value in schedule}
 
     def adopt(self, was: dict[str, Any], optimizer: torch.optim.Optimizer, scheduler: Any, step: int) -> None:
-        """After --accept-changes, loading the checkpoint has just put the old values back."""
+        """Applies the script's new settings over those loaded from the checkpoint, for --accept-changes."""
         either_is_scheduled = scheduler or was["scheduler"] != "none"
         for old, new, group in zip(was["groups"], self.first["groups"], optimizer.param_groups, strict=True):
             for name, value in new.items():
                 if either_is_scheduled or old.get(name) != value:
                     group[name] = _like(group.get(name), value)
         if scheduler:
-            # Most schedulers work from the last rate, so the new one has to be run from its start.
+            # Most schedulers derive each rate from the last, so the new one is replayed from step 0.
             scheduler.load_state_dict(copy.deepcopy(self._unused_scheduler))
             with warnings.catch_warnings(action="ignore"):
                 for _ in range(step):
@@ -83,7 +83,7 @@ def _settings(value: Any) -> Any:
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = {str(number): item for number, item in enumerate(value)}
-    # One with other keys, such as MultiStepLR's milestones, is a single setting.
+    # A dict with non-string keys, such as MultiStepLR's milestones, is a single setting.
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         for key, item in value.items():
             yield from _leaves(item, f"{path}.{key}" if path else key)

@@ -1,4 +1,4 @@
-"""An optimizer's state, put back exactly, also where one optimizer wraps another."""
+"""Saves and restores an optimizer's state exactly, including optimizers that wrap another."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 class OptimizerState:
-    """A wrapper's own state_dict is not used: most leave their slow weights out, or key them by address."""
+    """Bypasses a wrapper's own state_dict, since most omit their slow weights or key them by address."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -66,7 +66,7 @@ class OptimizerState:
         ]
         *others, own = saved["wrappers"]
         inner.load_state_dict(saved | {"wrappers": others})
-        # Loading has given the inner optimizer new ones.
+        # Loading replaces the inner optimizer's `param_groups` and `state`, so rebind the wrapper's.
         attributes.update({name: getattr(inner.optimizer, name) for name in aliases})
         attributes.update(_moved(own["plain"], parameters[0].device))
         for name, values in own["by_parameter"].items():
@@ -77,7 +77,7 @@ class OptimizerState:
 
     def _load_plain(self, saved: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(saved)
-        # That cast each moment to its parameter's type. Put back the type, and the parameter's strides.
+        # torch casts each moment to its parameter's dtype. Undo that, and match the parameter's strides.
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         for number, parameter in zip(numbers, parameters_of(self.optimizer), strict=True):
             for name, value in saved.get("state", {}).get(number, {}).items():

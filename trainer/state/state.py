@@ -25,7 +25,7 @@ _MOMENT = re.compile(r"(?P<part>[^/]+)/(?:state|wrappers/\d+/by_parameter/\w+)/(
 
 @dataclass(frozen=True)
 class PerRank:
-    """Marks state that differs by rank. On more ranks than saved it, the new ones keep what they have."""
+    """Marks state that differs by rank. If the run resumes on more ranks, the new ones load nothing."""
 
     item: Any
 
@@ -37,7 +37,7 @@ class _Flaw(IntEnum):
 
 
 class State:
-    """`parts` are the same on all ranks, apart from shards. `extras` are Outlast's own, and may be new."""
+    """`parts` are the training objects. `extras` are Outlast's own, and a checkpoint may lack them."""
 
     def __init__(self, parts: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
         self._parts: dict[str, Any] = {}
@@ -93,7 +93,7 @@ class State:
         return [f"{part}/{name}" for part, of in self._modules.items() for name in of.parameter_names(False)]
 
     def changed_by_updates_only(self) -> Callable[[str], bool]:
-        """Tells by its name whether a forward and a backward pass leave a tensor alone."""
+        """Returns a test of a tensor's name: True if forward and backward passes do not change the tensor."""
         parameters = {
             f"{part}/{name}"
             for part, of in self._modules.items()
@@ -114,7 +114,7 @@ class State:
         ]
 
     def templates(self) -> Templates | None:
-        """Says how saved tensors are to be sharded. An optimizer may not have made its moments yet."""
+        """Maps saved tensors to their sharding. Moments may not exist yet, so they follow their parameter."""
         tensors = self.encode()[1]
         if not any(map(is_sharded, tensors.values())):
             return None
@@ -136,7 +136,7 @@ class State:
     def load(
         self, saved: dict[str, Any], own: dict[str, Any] | None = None, without: tuple[str, ...] = ()
     ) -> None:
-        """Takes the saved tensors over, so they must belong to nothing else."""
+        """Loads `saved`. Its tensors may be adopted without a copy, so nothing else may use them."""
         missing = [
             *(self._parts.keys() - saved.keys()),
             *(self._own.keys() - (self._own if own is None else own)),
@@ -167,7 +167,7 @@ class State:
 
 
 class Named:
-    """Several objects as one."""
+    """Combines several named objects into one state_dict."""
 
     def __init__(self, items: Mapping[str, Any]) -> None:
         self._items = {name: saveable(name, item) for name, item in items.items()}

@@ -1,4 +1,4 @@
-"""Which parameters train. The script sets that before each loop, and what hooks make of it is state."""
+"""Saves and restores the parameters' `requires_grad` flags, which hooks may change during a loop."""
 
 from collections.abc import Callable, Iterable
 
@@ -30,7 +30,7 @@ class Trainable:
         return self._loops[self._entered - 1][0]
 
     def _follow(self, loops: list[tuple[str, str]], start: str) -> None:
-        """A script that now starts this loop with other parameters frozen has the last word."""
+        """Applies the saved flags, unless the script starts this loop with other parameters frozen."""
         index = self._entered - 1
         is_known = index < len(loops) and loops[index][0] == start
         self._loops = list(loops) if is_known else [*self._loops[:index], (start, start)]

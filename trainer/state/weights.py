@@ -44,7 +44,7 @@ class Weights:
         self.load_some(saved)
 
     def load_some(self, saved: Mapping[str, Any]) -> None:
-        # Filled in and not built anew, because it carries the modules' version numbers.
+        # Update the module's own state_dict, because its metadata holds the modules' version numbers.
         weights = copy.copy(self.module.state_dict())
         weights.update({name: saved[plain] for name in weights if (plain := self.plain(name)) in saved})
         try:

@@ -13,13 +13,13 @@ class Hooks:
     def __init__(self, model: torch.nn.Module, optimizer: Any) -> None:
         self.before_step: list[Callable[[int], Any]] = []
         self.after_update: list[Callable[[int], Any]] = []
-        # Each with its cadence in steps.
+        # Each hook with its interval in steps.
         self.on_batch: list[tuple[int, Callable[[int, Any, Any], Any]]] = []
         self._model, self._optimizer = model, optimizer
 
     @contextlib.contextmanager
     def attempting(self, step: int) -> Iterator[None]:
-        """If the attempt fails, the optimizer's settings are as they were, so `lr *= 0.1` counts once."""
+        """Runs the before_step hooks. A failed attempt restores the settings, so `lr *= 0.1` applies once."""
         groups = self._optimizer.param_groups if self.before_step else []
         kept = [
             {name: _copied(value) for name, value in group.items() if name != "params"} for group in groups

@@ -1,4 +1,4 @@
-"""The first half of a step's transaction: every gradient is brought in and checked, and nothing changes."""
+"""The first half of a step: computes, sums and checks the gradients, without changing any state."""
 
 import math
 import time
@@ -51,7 +51,7 @@ class _Leaf(msgspec.Struct, array_like=True):
 
 
 class _Report(msgspec.Struct, array_like=True):
-    """What a rank tells the others beside its gradients."""
+    """The step report, which each rank sends to all others before the gradients are summed."""
 
     leaves: list[_Leaf]
     used: bytes
@@ -65,7 +65,7 @@ class _Report(msgspec.Struct, array_like=True):
 
 @dataclass
 class Update:
-    """A step that is agreed, and only has to be applied. Its gradient is on the parameters."""
+    """A step that all ranks have accepted, ready to be applied. Its gradients are on the parameters."""
 
     loss: float
     metrics: dict[str, float]
@@ -94,7 +94,7 @@ class Stepper:
     def __init__(self, computation: Computation, feed: Feed, link: Link, stopwatch: Stopwatch) -> None:
         self._computation, self._feed, self._link, self._stopwatch = computation, feed, link, stopwatch
         model = computation.model
-        # For a drill.
+        # Set by `outlast drill`, to make the next loss NaN.
         self.injects_nan = False
         # If set, the first micro-batch and its outputs are kept in `sample`.
         self.keeps_sample = False
@@ -227,7 +227,7 @@ class Stepper:
                             batch, size, keeps=self.keeps_sample and leaf == 0
                         )
                     weight *= leaf is not None
-                    # A mean over nothing counts for nothing. A constant NaN is a fault, not a crash.
+                    # No backward for a zero weight, or for a NaN without a graph: a fault, not a crash.
                     if needs_equal_passes or (weight and (value.requires_grad or value.isfinite())):
                         with timing("backward"):
                             value.backward(torch.full_like(value, weight / samples * scale * reducer.factor))
@@ -238,7 +238,7 @@ class Stepper:
             results.append((span.start, value.detach(), weight, metrics, reducer.take(leaf, careful)))
             self._sizes_seen.add(size)
             del batch, value
-        # Read only now, because each read waits for the device.
+        # Converted to floats only at the end, because each conversion syncs with the device.
         leaves = [
             _Leaf(start, float(value), weight, {name: float(item) for name, item in metrics.items()}, finite)
             for start, value, weight, metrics, finite in results
@@ -258,7 +258,7 @@ class Stepper:
             self.sample = (batch, outputs[0] if outputs else None)
         if self.injects_nan:
             value, self.injects_nan = value * math.nan, False
-        # A scaled gradient would overflow a half-precision loss at once.
+        # Cast to float32, because the loss scale would overflow a half-precision gradient of the loss.
         return value.float() if self._computation.precision.is_scaled else value, weight, metrics
 
     def _require_unchanged(self, versions: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Where a step's time goes, by the host's clock."""
+"""Times the phases of a step with the host's clock."""
 
 import contextlib
 import time

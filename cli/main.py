@@ -10,7 +10,7 @@ import sys
 from ..ops.errors import ExitCode, OutlastError, format_error
 from .common.parsing import Parser
 
-_VERBS = {
+_COMMANDS = {
     "run": "run a training script, and keep it running",
     "status": "show where a run stands",
     "events": "list what has happened to a run",
@@ -32,27 +32,27 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if os.getpid() == 1:  # The kernel drops any signal that PID 1 has no handler for.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(ExitCode.PREEMPTED))
-    verbs = "\n".join(f"  {verb:<13}{summary}" for verb, summary in _VERBS.items())
+    listing = "\n".join(f"  {name:<13}{summary}" for name, summary in _COMMANDS.items())
     parser = Parser(
         prog="outlast",
-        description=f"Fault-tolerant training for PyTorch.\n\ncommands:\n{verbs}",
+        description=f"Fault-tolerant training for PyTorch.\n\ncommands:\n{listing}",
         usage="outlast COMMAND [-h] ...",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("outlast"))
-    parser.add_argument("command", choices=_VERBS, help=argparse.SUPPRESS)
+    parser.add_argument("command", choices=_COMMANDS, help=argparse.SUPPRESS)
     if not argv:
         parser.print_help(sys.stderr)
         return ExitCode.USAGE
     try:
         if argv[0] not in ("-h", "--help", "--version") and argv[0].startswith("-"):
             parser.error(f"the command comes before {argv[0].partition('=')[0]}")
-        verb = parser.parse_args(argv[:1]).command
+        name = parser.parse_args(argv[:1]).command
         # Only this command's module is imported, so `outlast status` never waits for torch.
-        module = importlib.import_module(f".commands.{verb}", __package__)
-        summary = _VERBS[verb]
+        module = importlib.import_module(f".commands.{name}", __package__)
+        summary = _COMMANDS[name]
         code = module.main(
-            Parser(prog=f"outlast {verb}", description=f"{summary[0].upper()}{summary[1:]}."), argv[1:]
+            Parser(prog=f"outlast {name}", description=f"{summary[0].upper()}{summary[1:]}."), argv[1:]
         )
         sys.stdout.flush()
         return int(code)

@@ -19,7 +19,7 @@ from ...storage.run.record import Answer, RunRecord, with_answer
 from ...storage.run.requests import Request, post, withdraw
 from .parsing import Parser, typed
 
-_LOOK_EVERY_S = 0.25
+_POLL_EVERY_S = 0.25
 
 # The new record and its events, for a request applied without a coordinator. None if nothing changes.
 Edit = tuple[RunRecord, list[Event]] | None
@@ -65,7 +65,7 @@ def ask(
                     return _edited(store, journal, record, request, edit), liveness
             elif asked_term != record.term:
                 post(store, asked_term := record.term, request)
-            system.sleep(_LOOK_EVERY_S)
+            system.sleep(_POLL_EVERY_S)
     finally:
         if asked_term is not None:
             with contextlib.suppress(StorageError):

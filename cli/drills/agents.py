@@ -27,7 +27,7 @@ class Agent:
         self.events: list[Event] = []
         self.output: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
         # The drill has killed, frozen or preempted it.
-        self.is_struck = False
+        self.is_faulted = False
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", str(__package__).rpartition(".")[0], "run", *arguments],
             stdin=subprocess.DEVNULL,
@@ -50,29 +50,29 @@ class Agent:
     def rank_pids(self) -> list[int]:
         """The process ids of this agent's live ranks."""
         started = {event["pid"] for event in self.events if event["kind"] == "rank_started"}
-        return sorted(started & {process.pid for process in self._family()})
+        return sorted(started & {process.pid for process in self._process_tree()})
 
     def has_logged(self, kind: str) -> bool:
         return any(event["kind"] == kind and event.get("node") == self.name for event in self.events)
 
     def signal_all(self, number: signal.Signals) -> None:
         """Signals the agent and its ranks. The fork server is left running, to clean up after the agent."""
-        self.is_struck = True
-        struck = {self.process.pid, *self.rank_pids}
-        for process in self._family():
+        self.is_faulted = True
+        targets = {self.process.pid, *self.rank_pids}
+        for process in self._process_tree():
             with contextlib.suppress(psutil.Error):
-                if process.pid in struck:
+                if process.pid in targets:
                     process.send_signal(number)
 
     def preempt(self) -> None:
-        self.is_struck = True
+        self.is_faulted = True
         self.process.terminate()
 
     def kill(self) -> None:
         self.signal_all(signal.SIGKILL)
         self.process.wait()
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         if self.process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 agent = psutil.Process(self.process.pid)

@@ -45,7 +45,7 @@ class Outcome:
 
 class Drill:
     def __init__(self, recipe: Recipe, faults: Sequence[str] | None, seed: int) -> None:
-        self._recipe, self._faults, self._chance = recipe, faults, random.Random(seed)
+        self._recipe, self._faults, self._rng = recipe, faults, random.Random(seed)
         self._terminal = Terminal()
         self._has_trainer = self._can_resize = False
 
@@ -61,13 +61,13 @@ class Drill:
         with tempfile.TemporaryDirectory(prefix="outlast-drill-") as scratch:
             calm = self._run_calm(Path(scratch))
             faulted, job = self._run_faulted(calm, Path(scratch))
-        parted = first_difference(calm, faulted, self._has_trainer, has_ended=True)
+        diverged = first_difference(calm, faulted, self._has_trainer, has_ended=True)
         return Outcome(
             output=[line for agent in job.agents for line in agent.output],
             calm_weights=xxhash.xxh3_128_hexdigest(calm.final.hashes),
             faulted_weights=xxhash.xxh3_128_hexdigest(faulted.final.hashes),
             distance=distance(calm, faulted),
-            difference=parted and explain(*parted, self._has_trainer, job.events("skip", "split")),
+            difference=diverged and explain(*diverged, self._has_trainer, job.events("skip", "split")),
         )
 
     def conclude(self, outcome: Outcome) -> None:
@@ -101,7 +101,7 @@ class Drill:
         # If the result may depend on the world size, added nodes are only spares.
         most = self._recipe.pool.max_nodes if self._can_resize else least
         pool = max(most, least + 1) if most > 1 else 1
-        planned = schedule(self._choose_faults(pool), calm.final.step, least, pool, self._chance)
+        planned = schedule(self._choose_faults(pool), calm.final.step, least, pool, self._rng)
         # An unchanged script may never reset its restart budget, so allow one more restart for each fault.
         defaults = {"max-restarts": str(DEFAULT_MAX_RESTARTS + len(planned)), "heartbeat-timeout": "4s"}
         if self._has_trainer:
@@ -112,16 +112,16 @@ class Drill:
         self.say(f"   {'after step':<12}{'fault':<18}{'on':<20}{'agents':<8}{'stalled':<10}steps redone")
         with contextlib.closing(Job("faults", self._recipe, self._flags(most, defaults), scratch)) as job:
             injector = FaultInjector(
-                job, planned, replace(self._recipe.pool, max_nodes=most), self._chance, self._show
+                job, planned, replace(self._recipe.pool, max_nodes=most), self._rng, self._show
             )
             history = History()
             try:
                 self._follow(job, history, injector, calm.final.step)
             except OutlastError as error:
                 if history.moments and (
-                    parted := first_difference(calm, history, self._has_trainer, has_ended=False)
+                    diverged := first_difference(calm, history, self._has_trainer, has_ended=False)
                 ):
-                    raise OutlastError(f"{error}\n{explain(*parted, self._has_trainer, [])}") from None
+                    raise OutlastError(f"{error}\n{explain(*diverged, self._has_trainer, [])}") from None
                 raise
         if not injector.is_complete:
             raise OutlastError(
@@ -149,7 +149,7 @@ class Drill:
             if needed := obstacle(fault):
                 raise UsageError(f"--faults: {fault} needs {needed}.")
         possible = [fault for fault in FAULTS if not obstacle(fault) and fault != ADD]
-        return self._faults or self._chance.sample(possible, len(possible))
+        return self._faults or self._rng.sample(possible, len(possible))
 
     def _follow(
         self, job: Job, history: History, injector: FaultInjector | None, total_steps: int | None
@@ -160,14 +160,16 @@ class Drill:
             job.add_node()
         try:
             while not job.is_over:
-                for line, stepped in job.listen(timeout_s=0.05):
+                for connection, stepped in job.listen(timeout_s=0.05):
                     step = history.add(stepped, injector and injector.last_fault, now := time.monotonic())
-                    held.append((line, stepped, injector.hear(stepped, step, now) if injector else Resume()))
+                    held.append(
+                        (connection, stepped, injector.on_step(stepped, step, now) if injector else Resume())
+                    )
                     if stepped.loss is not None:
                         self._terminal.show_progress(step, stepped.total_steps, stepped.loss)
                 while held and not (injector and injector.is_holding(held[0][1], time.monotonic())):
-                    line, _, resume = held.pop(0)
-                    line.send(resume)
+                    connection, _, resume = held.pop(0)
+                    connection.send(resume)
         finally:
             self._terminal.hide_progress()
         if history.last:

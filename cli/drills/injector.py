@@ -34,12 +34,12 @@ class FaultInjector:
         job: Job,
         planned: list[Planned],
         pool: Pool,
-        chance: random.Random,
+        rng: random.Random,
         on_injection: Callable[[Injection], None],
     ) -> None:
         self.pending = list(planned)
         self.injections: list[Injection] = []
-        self._job, self._chance, self._on_injection = job, chance, on_injection
+        self._job, self._rng, self._on_injection = job, rng, on_injection
         self._pool, self._ranks = pool, job.recipe.ranks
         self._open: tuple[Injection, Stepped] | None = None
         self._furthest, self._moved_at = 0, 0.0
@@ -56,7 +56,7 @@ class FaultInjector:
     def is_complete(self) -> bool:
         return not self.pending and not self._open
 
-    def hear(self, stepped: Stepped, step: int, now: float) -> Resume:
+    def on_step(self, stepped: Stepped, step: int, now: float) -> Resume:
         is_new = step > self._furthest
         if self._open:
             injection, before = self._open
@@ -64,7 +64,7 @@ class FaultInjector:
             if is_new:
                 injection.stall_s = max(injection.stall_s, now - self._moved_at)
                 if stepped.generation != before.generation or self._is_a_spare(injection, before.world_size):
-                    self._settle(injection)
+                    self._finish(injection)
         if is_new:
             self._furthest, self._moved_at = step, now
         if self._open or not self.pending or step < self.pending[0].step:
@@ -91,7 +91,7 @@ class FaultInjector:
         sizes = [self._ranks] * len(self._job.living)
         return injection.fault == ADD and len(choose(sizes, self._pool)) * self._ranks == world_size
 
-    def _settle(self, injection: Injection) -> None:
+    def _finish(self, injection: Injection) -> None:
         self._open = None
         if self._frozen:
             self._frozen.kill()
@@ -108,9 +108,7 @@ class FaultInjector:
         if fault not in NODE_LOSSES:
             # Pick another node than last time, because repeated faults would get it quarantined.
             self._last_victim = victim = self._choose(but=self._last_victim)
-            os.kill(
-                self._chance.choice(victim.rank_pids), signal.SIGSTOP if fault == "hang" else signal.SIGKILL
-            )
+            os.kill(self._rng.choice(victim.rank_pids), signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
             return f"a rank of node {victim.number}"
         elected = [event["node"] for event in job.events("elected")]
         coordinator = next((each for each in job.living if [each.name] == elected[-1:]), job.living[0])
@@ -129,4 +127,4 @@ class FaultInjector:
         # The coordinator places nodes in the order in which they joined.
         living = self._job.living
         working = [living[index] for index in choose([self._ranks] * len(living), self._pool)]
-        return self._chance.choice([agent for agent in working if agent is not but] or working)
+        return self._rng.choice([agent for agent in working if agent is not but] or working)

@@ -14,7 +14,7 @@ from ...ops.errors import ExitCode, OutlastError, UsageError
 from ...ops.ipc.drill_channel import DRILL_VARIABLE, Arrived, Stepped
 from ...ops.schema.events import Event
 from .agents import Agent
-from .workdir import stand_in_for
+from .workdir import mirror_of
 
 _SHOWN_LINES = 30
 _TITLES = {"calm": "calm run", "faults": "run under faults"}
@@ -38,7 +38,7 @@ class Job:
         self.arrived: set[int] = set()
         self._name, self.recipe = name, recipe
         self._files = scratch / name / "files"
-        self._folder = stand_in_for(Path.cwd(), self._files)
+        self._folder = mirror_of(Path.cwd(), self._files)
         url = f"{recipe.url}/{name}" if recipe.url else scratch / name / "run"
         flags = flags | {
             "run-url": str(url),
@@ -52,11 +52,11 @@ class Job:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self._address}")
         self._listener.listen(1024)
-        self._lines: list[MessageSocket] = []
+        self._connections: list[MessageSocket] = []
 
     @property
     def living(self) -> list[Agent]:
-        return [agent for agent in self.agents if not agent.is_struck]
+        return [agent for agent in self.agents if not agent.is_faulted]
 
     @property
     def is_over(self) -> bool:
@@ -66,8 +66,8 @@ class Job:
                 kind = UsageError if agent.process.returncode == ExitCode.USAGE else OutlastError
                 lines = [line.replace(str(self._files), "") for line in agent.output]
                 errors = [index for index, line in enumerate(lines) if line.startswith("error: ")]
-                said = "\n".join(lines[errors[-1] if errors else -_SHOWN_LINES :]).removeprefix("error: ")
-                raise kind(f"the {_TITLES[self._name]} exited with {agent.process.returncode}: {said}")
+                message = "\n".join(lines[errors[-1] if errors else -_SHOWN_LINES :]).removeprefix("error: ")
+                raise kind(f"the {_TITLES[self._name]} exited with {agent.process.returncode}: {message}")
         return all(agent.has_exited for agent in self.living)
 
     def events(self, *kinds: str) -> list[Event]:
@@ -92,22 +92,22 @@ class Job:
     def listen(self, timeout_s: float) -> Iterator[tuple[MessageSocket, Stepped]]:
         """Yields each step report with its connection. The rank waits until it is sent a `Resume`."""
         poller = select.poll()
-        for source in (self._listener, *self._lines):
+        for source in (self._listener, *self._connections):
             poller.register(source, select.POLLIN)
         if self._listener.fileno() in dict(poller.poll(timeout_s * 1000)):
-            self._lines.append(MessageSocket(self._listener.accept()[0], Arrived | Stepped))
-        for line in list(self._lines):
-            for message in line.receive():
+            self._connections.append(MessageSocket(self._listener.accept()[0], Arrived | Stepped))
+        for connection in list(self._connections):
+            for message in connection.receive():
                 if isinstance(message, Arrived):
                     self.arrived.add(message.pid)
                 else:
-                    yield line, message
-            if not line.is_open:
-                line.close()
-                self._lines.remove(line)
+                    yield connection, message
+            if not connection.is_open:
+                connection.close()
+                self._connections.remove(connection)
 
     def close(self) -> None:
         for agent in self.agents:
             agent.kill()
-        for each in (self._listener, *self._lines):
+        for each in (self._listener, *self._connections):
             each.close()

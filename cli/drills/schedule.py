@@ -21,9 +21,7 @@ class Planned:
     fault: str
 
 
-def schedule(
-    faults: Sequence[str], steps: int, least: int, most: int, chance: random.Random
-) -> list[Planned]:
+def schedule(faults: Sequence[str], steps: int, least: int, most: int, rng: random.Random) -> list[Planned]:
     """Starts on `least` nodes. Adds a node before any loss that would leave too few, up to `most`."""
     order, nodes = [], least
     for fault in faults:
@@ -42,5 +40,5 @@ def schedule(
         )
     slack = gap - _STEPS_FOR_A_FAULT
     return [
-        Planned(gap * number - chance.randint(0, slack // 2), fault) for number, fault in enumerate(order, 1)
+        Planned(gap * number - rng.randint(0, slack // 2), fault) for number, fault in enumerate(order, 1)
     ]

@@ -12,7 +12,7 @@ _LARGEST_COPY_BYTES = 256 * 1024**2
 _ALL_COPIES_BYTES = 1024**3
 
 
-def stand_in_for(folder: Path, root: Path) -> Path:
+def mirror_of(folder: Path, root: Path) -> Path:
     """Mirrors `folder` and its parents under `root` with symlinks, and copies the newest files in it."""
     for parent in folder.parents:
         _link_entries(parent, root / parent.relative_to("/"), skip={folder, *folder.parents}, depth=0)

@@ -20,7 +20,7 @@ _SINGLE_PUT_BYTES = 2 * 1024**3
 _LEAST_UNSIGNED_BYTES = 1024**2
 
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
-_PASSING = ("RequestTimeout", "ExpiredToken")
+_TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken")
 _CREDENTIAL_ADVICE = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the node's role."
 _PERMISSIONS = {"ListObjectsV2": "ListBucket"}
 
@@ -85,7 +85,7 @@ class S3Store(Store):
                 return self._unsigned.pipe_file(self._path(key), data, ChecksumCRC32=_crc_of(data), **how)
             except OSError as error:
                 cause = _client_error(error)
-                if _status(cause) not in (400, 403, 501) or _code(cause or error) in _PASSING:
+                if _status(cause) not in (400, 403, 501) or _code(cause or error) in _TRANSIENT_CODES:
                     raise
         self._fs.pipe_file(self._path(key), data, **how)
         # If only the signed PUT worked, the store rejects the CRC header or requires signed bodies.

@@ -108,7 +108,7 @@ def reopened(record: RunRecord, coordinator: Peer, job: str, tally: Tally) -> Ru
     """The record at the start of a new term."""
     if record.status == "failed":
         # An operator has restarted the run, so the failed recovery's budget, skips and splits are reset.
-        record = _undecided_beyond_checkpoint(record)
+        record = _reset_to_last_checkpoint(record)
     if record.status == "finished":
         record = replace(record, budget=Budget())
     return replace(
@@ -124,7 +124,7 @@ def reopened(record: RunRecord, coordinator: Peer, job: str, tally: Tally) -> Ru
     )
 
 
-def _undecided_beyond_checkpoint(record: RunRecord) -> RunRecord:
+def _reset_to_last_checkpoint(record: RunRecord) -> RunRecord:
     last = record.checkpoints[-1] if record.checkpoints else None
     step, cursor = (last.step, last.cursor) if last else (0, 0)
     return replace(
@@ -184,7 +184,7 @@ def checkpoint_at(record: RunRecord, step: int) -> CheckpointRef:
 
 def rolled_back_by_hand(record: RunRecord, step: int, from_step: int) -> RunRecord:
     """The record after `outlast rollback`, without any decision made after that step's checkpoint."""
-    record = _undecided_beyond_checkpoint(rolled_back(record, checkpoint_at(record, step)))
+    record = _reset_to_last_checkpoint(rolled_back(record, checkpoint_at(record, step)))
     ended = {target: end for target, end in record.ended.items() if end <= step}
     return replace(record, ended=ended, undone_step=max(record.undone_step, from_step))
 

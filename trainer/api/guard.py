@@ -115,7 +115,7 @@ class Guard(Loop[int]):
             except Exception as error:
                 session.fail(error)
 
-    def _body_is_missing(self) -> None:
+    def _on_step_after_break(self) -> None:
         raise OutlastError(
             "the loop was left by break in a step that had to be rolled back.\nStart the run again."
         )

@@ -108,7 +108,7 @@ class TrainerWorkload(Workload):
 
     def votes_before_step(self, last: StepVotes, stop: bool, group: Group) -> StepVotes:
         """The loop's body runs after the votes are exchanged, so `last` lacks its request to stop."""
-        stop |= bool(self.validator and self.validator.has_lost_patience)
+        stop |= bool(self.validator and self.validator.should_stop_early)
         if self.strategy.can_abandon_step:
             return StepVotes(regroup=last.regroup, stop=stop)
         # Vote again, because a rank that starts a step alone would block in torch's collectives.

@@ -44,7 +44,7 @@ class Validator:
         return Ranking(best, self._validation.mode == "max", self._validation.keep) if best else None
 
     @property
-    def has_lost_patience(self) -> bool:
+    def should_stop_early(self) -> bool:
         return self._validation.patience is not None and self._without_gain >= self._validation.patience
 
     def is_due(self, position: Position, skips: tuple[Span, ...]) -> bool:
@@ -61,7 +61,7 @@ class Validator:
         """Returns the metrics (the EMA's under `ema/`) and the scores. Updates state only after scoring."""
         # An off-schedule final validation must not affect the scheduler or early stopping, because a run
         # that is later extended would then differ from one that never stopped.
-        validation, is_judged = self._validation, self.is_due(position, plan.skips)
+        validation, is_scheduled = self._validation, self.is_due(position, plan.skips)
         ranks = Ranks(group.rank, group.world_size, group.gather_messages, lambda: self._pace(group))
         figures, ema_figures = self._scorer.score(ranks), {}
         if self._ema:
@@ -76,8 +76,8 @@ class Validator:
 
         begin_update()
         self.latest = figures | {f"ema/{name}": value for name, value in ema_figures.items()}
-        if needs_score and is_judged:
-            self._judge(figures[name])
+        if needs_score and is_scheduled:
+            self._record_score(figures[name])
         scores: Any = [
             each.get(name, math.nan) if validation.best else math.nan for each in (figures, ema_figures)
         ]
@@ -85,7 +85,7 @@ class Validator:
         if group.rank == 0:
             shown = {name: value if math.isfinite(value) else None for name, value in self.latest.items()}
             self._link.send(RankEvent("validated", position.step, {"figures": shown}))
-            if self.has_lost_patience:
+            if self.should_stop_early:
                 message = f"{name} has not improved in {self._without_gain} validations"
                 self._link.send(RankEvent("early_stop", position.step, {"message": message}))
         return self.latest, finite
@@ -111,7 +111,7 @@ class Validator:
     def _goal(self) -> str:
         return f"{self._validation.mode} {self._validation.best or 'loss'}"
 
-    def _judge(self, score: float) -> None:
+    def _record_score(self, score: float) -> None:
         cost = -score if self._validation.mode == "max" else score
         is_gain = cost < self._best - self._validation.min_delta
         self._best, self._without_gain = (cost, 0) if is_gain else (self._best, self._without_gain + 1)
@@ -121,6 +121,6 @@ class Validator:
         """Runs before each micro-batch. A fault or a stop abandons the validation, which is redone later."""
         link = self._link
         link.progress.show(Phase.VALIDATING)
-        must_leave = link.is_called_off
+        must_leave = link.abandon_is_requested
         if must_leave if link.can_abandon_step else any(group.gather(must_leave, bool)):
             raise Abandoned

@@ -17,8 +17,8 @@ class Cadence:
     def __init__(self, plan: Plan, save_every: int, link: Link) -> None:
         self._due = set(plan.saves_due)
         self._every, self._link = save_every, link
-        self._tells = plan.rank == 0
-        self._told = False
+        self._is_main = plan.rank == 0
+        self._has_reported_delay = False
         self._stall_s = 0.0
 
     @contextlib.contextmanager
@@ -44,11 +44,11 @@ class Cadence:
         return not link.slot_is_free.is_set()
 
     def admits(self, step: int, busy: bool, requested: bool) -> bool:
-        if busy and self.is_due(step) and self._tells and not self._told:
+        if busy and self.is_due(step) and self._is_main and not self._has_reported_delay:
             self._link.send(SaveDelayed(step))
-            self._told = True
+            self._has_reported_delay = True
         if busy or not (requested or self.is_due(step)):
             return False
         self._due = {due for due in self._due if due > step} | {(step // self._every + 1) * self._every}
-        self._told = False
+        self._has_reported_delay = False
         return True

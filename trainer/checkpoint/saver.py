@@ -27,7 +27,7 @@ class Saver:
         self._snapshotter, self._overlap, self._cadence = snapshotter, overlap, cadence
         self._plan, self._shard_group, self._link = plan, shard_group, link
         # A snapshot to copy during the next step. If no step follows, the next plan requests it again.
-        self._put_off: Position | None = None
+        self._deferred: Position | None = None
 
     def save(self, position: Position, incident: Any = None) -> None:
         self._link.progress.show(Phase.SAVING)
@@ -41,7 +41,7 @@ class Saver:
     def before_step(self) -> None:
         if self._overlap:
             self._overlap.before_step()
-        position, self._put_off = self._put_off, None
+        position, self._deferred = self._deferred, None
         if position:
             self._link.progress.show(Phase.SAVING)
             with self._cadence.stalling():
@@ -66,7 +66,7 @@ class Saver:
         has_time = not self._cadence.is_due(position.step + 1)
         if self._overlap and self._overlap.is_safe_and_useful and is_new and has_time:
             # The copy starts later, because the loop's body may swap the weights, as `Ema.applied` does.
-            self._put_off = position
+            self._deferred = position
             self._link.claim_slot(position.step)
         else:
             self.save(position)

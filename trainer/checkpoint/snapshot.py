@@ -120,12 +120,12 @@ class Snapshotter:
         if _bytes_in(frozen) < _LEAST_FROZEN_BYTES:
             frozen = {}
         contents = [(name, codec.spec_of(each), hash_of(each)) for name, each in frozen.items()]
-        said = (state.poisoned(checked | own), digest_of(contents))
-        all_said = shard_group.gather(said, tuple[list[str], int]) if shard_group else [said]
-        if poisoned := list(dict.fromkeys(name for names, _ in all_said for name in names)):
+        report = (state.poisoned(checked | own), digest_of(contents))
+        reports = shard_group.gather(report, tuple[list[str], int]) if shard_group else [report]
+        if poisoned := list(dict.fromkeys(name for names, _ in reports for name in names)):
             raise Poisoned(poisoned)
 
-        by_rank = list(dict.fromkeys(digest for _, digest in all_said))
+        by_rank = list(dict.fromkeys(digest for _, digest in reports))
         digest, share = f"{digest_of(by_rank):x}" if frozen else "", ShareLayout()
         entries = self._lay_out(share, {n: t for n, t in tensors.items() if n not in frozen}, own, plan)
         is_new = digest != self._link.frozen_digest
@@ -133,9 +133,11 @@ class Snapshotter:
         if self._growing:
             self._growing.exception()
         self._staging.fill(share, tensors | own)
-        unlike = set(state.buffer_names() if self._buffers_differ else ())
+        per_rank_buffers = set(state.buffer_names() if self._buffers_differ else ())
         replicated = {
-            name: each for name, each in checked.items() if not is_sharded(each) and name not in unlike
+            name: each
+            for name, each in checked.items()
+            if not is_sharded(each) and name not in per_rank_buffers
         }
         checksums = {name: checksum(tensor) for name, tensor in replicated.items() if plan.world_size > 1}
         # Ranks that disagree on this would lay out their files differently, and corrupt the checkpoint.
@@ -157,11 +159,11 @@ class Snapshotter:
         plan: Plan,
         prefix: str = "",
     ) -> dict[str, TensorEntry]:
-        first_ranks = set(self._state.buffer_names() if self._buffers_differ else ())
+        per_rank_buffers = set(self._state.buffer_names() if self._buffers_differ else ())
         boxes: dict[str, Box | None] = {
-            name: box_of(tensor) if _speaks_for(tensor, plan.rank) else None
+            name: box_of(tensor) if _is_stored_by(tensor, plan.rank) else None
             for name, tensor in tensors.items()
-            if is_sharded(tensor) or name in first_ranks
+            if is_sharded(tensor) or name in per_rank_buffers
         }
         boxes |= {name: box_of(tensor) for name, tensor in own.items()}
         specs = {name: codec.spec_of(tensor) for name, tensor in (tensors | own).items()}
@@ -172,5 +174,5 @@ def _bytes_in(tensors: dict[str, torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
 
-def _speaks_for(tensor: torch.Tensor, rank: int) -> bool:
+def _is_stored_by(tensor: torch.Tensor, rank: int) -> bool:
     return is_first_copy(tensor) if is_sharded(tensor) else rank == 0

@@ -98,7 +98,7 @@ class Loop(ABC, Generic[Item]):
         """Saves and ends the run, after the script has left its `for` loop."""
         try:
             for _ in steps:
-                self._body_is_missing()
+                self._on_step_after_break()
         except BaseException as error:
             if isinstance(error, SystemExit) and self._link.pause_was_interrupted:
                 return  # The loop's body is already raising this exit.
@@ -106,7 +106,7 @@ class Loop(ABC, Generic[Item]):
             self._link.leave(error)
             _exit_now(error)
 
-    def _body_is_missing(self) -> None:
+    def _on_step_after_break(self) -> None:
         """Called if a recovery repeats a step after the script has left its `for` loop."""
 
 

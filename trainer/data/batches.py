@@ -81,9 +81,9 @@ def epoch_at(data: Batches, cursor: int) -> int:
 
 
 def unshuffled(data: Batches) -> Batches:
-    twin = copy.copy(data)
-    twin.shuffle = False
-    return twin
+    clone = copy.copy(data)
+    clone.shuffle = False
+    return clone
 
 
 def identity_of(data: Batches) -> dict[str, str]:

@@ -142,7 +142,7 @@ class Feed:
                 num_workers=self._data.workers,
                 persistent_workers=True,
                 pin_memory=self._device.type == "cuda",
-                worker_init_fn=_outlive_signals,
+                worker_init_fn=_ignore_group_signals,
                 multiprocessing_context="fork",
                 generator=torch.Generator(),
             )
@@ -177,15 +177,15 @@ def _as_is(item: Any) -> Any:
     return item
 
 
-def _outlive_signals(_worker: int) -> None:
+def _ignore_group_signals(_worker: int) -> None:
     """Has a worker ignore signals to the whole process group, so that it runs until the rank has saved."""
     parent = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
-    def obey_parent_only() -> None:
+    def exit_on_parent_sigterm() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
             pass
         os._exit(0)
 
-    threading.Thread(target=obey_parent_only, daemon=True).start()
+    threading.Thread(target=exit_on_parent_sigterm, daemon=True).start()

@@ -13,7 +13,7 @@ class Buffers:
     def __init__(self, model: torch.nn.Module) -> None:
         saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
         # Stored as (module, name), because a forward pass may replace a buffer with a new tensor.
-        self._homes = [
+        self._locations = [
             (module, name)
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
@@ -21,11 +21,11 @@ class Buffers:
         ]
 
     def copy(self) -> list[torch.Tensor]:
-        return [getattr(module, name).detach().clone() for module, name in self._homes]
+        return [getattr(module, name).detach().clone() for module, name in self._locations]
 
     @torch.no_grad()
     def assign(self, values: list[torch.Tensor]) -> None:
-        for (module, name), value in zip(self._homes, values, strict=True):
+        for (module, name), value in zip(self._locations, values, strict=True):
             buffer = getattr(module, name)
             if buffer.shape != value.shape:
                 raise UsageError(

@@ -43,14 +43,14 @@ class Ema:
             for (value, _), was in zip(self._pairs(), kept, strict=True):
                 value.copy_(was)
 
-    def _follow(self, model: torch.nn.Module) -> None:
+    def _attach(self, model: torch.nn.Module) -> None:
         self._weights = Weights(model)
         self._load(None)
 
     @torch.no_grad()
     def _update(self, step: int) -> None:
         if step % self.every == 0:
-            self._take_in_new()
+            self._add_averages()
             decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
             for value, average in self._pairs():
                 # An infinite buffer, such as a mask, would turn into NaN.
@@ -76,7 +76,7 @@ class Ema:
         reshard(self._weights.module)
         return self._weights.state_dict()
 
-    def _take_in_new(self, saved: dict[str, torch.Tensor] | None = None) -> None:
+    def _add_averages(self, saved: dict[str, torch.Tensor] | None = None) -> None:
         """Starts an average for each tensor that lacks one, such as a parameter unfrozen during training."""
         values = self._values()
         assert self._weights
@@ -93,7 +93,7 @@ class Ema:
 
     def _load(self, saved: dict[str, Any] | None) -> None:
         self.updates, self._averages = saved["updates"] if saved else 0, {}
-        self._take_in_new(saved and saved["averages"])
+        self._add_averages(saved and saved["averages"])
 
 
 class Averaging:
@@ -102,7 +102,7 @@ class Averaging:
     def __init__(self, ema: Ema, model: torch.nn.Module) -> None:
         self.ema = ema
         self.update, self.load_state_dict = ema._update, ema._load
-        ema._follow(model)
+        ema._attach(model)
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.ema.updates, "averages": self.ema._averages}

@@ -103,14 +103,14 @@ def load(
     return loaded
 
 
-def load_pretrained(computation: Pretrained, model: torch.nn.Module) -> Loaded:
+def load_pretrained(pretrained: Pretrained, model: torch.nn.Module) -> Loaded:
     return load(
-        computation.source,
+        pretrained.source,
         model,
-        step=computation.step,
-        ema=computation.ema,
-        partial=computation.partial,
-        module=computation.module,
+        step=pretrained.step,
+        ema=pretrained.ema,
+        partial=pretrained.partial,
+        module=pretrained.module,
     )
 
 

@@ -17,7 +17,7 @@ from ..runtime.link import Link
 _BACKOFF = Backoff(2, 2)
 _MAX_WAITING_ROWS = 100_000
 # Lets one publisher at a time use the loggers, because the previous one may still be closing them.
-_turn = threading.Lock()
+_loggers_lock = threading.Lock()
 
 
 @runtime_checkable
@@ -54,7 +54,7 @@ class Publisher:
         self._thread.join(timeout_s)
 
     def _run(self, recent: list[Row]) -> None:
-        with _turn:
+        with _loggers_lock:
             if (history := self._history(recent)) is None:
                 return
             last = history[-1] if history else {}

@@ -48,7 +48,7 @@ class Link(ABC):
         return self._save_requested_after >= self._snapshot_step
 
     @property
-    def is_called_off(self) -> bool:
+    def abandon_is_requested(self) -> bool:
         return self._last_step_allowed < math.inf
 
     @contextlib.contextmanager

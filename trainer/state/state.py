@@ -43,8 +43,8 @@ class State:
         self._parts: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
         for name, item in parts.items():
-            home, item = (self._own, item.item) if isinstance(item, PerRank) else (self._parts, item)
-            home[name] = saveable(name, item)
+            target, item = (self._own, item.item) if isinstance(item, PerRank) else (self._parts, item)
+            target[name] = saveable(name, item)
         self._extras = dict(extras)
         self._modules = {name: part for name, part in self._parts.items() if isinstance(part, Weights)}
         self._trainable = Trainable(self._parameters)

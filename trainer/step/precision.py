@@ -33,13 +33,13 @@ class Precision:
 
     def accept(self, scale: float) -> None:
         """A step has been applied with this scale."""
-        self._calm_steps = self._calm_steps + 1 if scale == self.scale else 1
+        self._stable_steps = self._stable_steps + 1 if scale == self.scale else 1
         self.scale = scale
-        if self.is_scaled and self._calm_steps >= _STEPS_BEFORE_GROWTH:
-            self.scale, self._calm_steps = min(2 * scale, _LARGEST_SCALE), 0
+        if self.is_scaled and self._stable_steps >= _STEPS_BEFORE_GROWTH:
+            self.scale, self._stable_steps = min(2 * scale, _LARGEST_SCALE), 0
 
     def state_dict(self) -> tuple[float, int] | None:
-        return (self.scale, self._calm_steps) if self.is_scaled else None
+        return (self.scale, self._stable_steps) if self.is_scaled else None
 
     def load_state_dict(self, saved: tuple[float, int] | None) -> None:
-        self.scale, self._calm_steps = (saved or (_FIRST_SCALE, 0)) if self.is_scaled else (1.0, 0)
+        self.scale, self._stable_steps = (saved or (_FIRST_SCALE, 0)) if self.is_scaled else (1.0, 0)

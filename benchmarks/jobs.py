@@ -99,7 +99,7 @@ class Job:
         return [each for each in self._stamps if each.kind == kind and each.time > since]
 
     def wait_for(self, condition: Callable[[], T], what: str) -> T:
-        """It looks seldom, since it shares the cores with what it measures."""
+        """It polls rarely, since it shares the cores with what it measures."""
         deadline = time.monotonic() + _PATIENCE_S
         while True:
             has_ended = all(node.poll() is not None for node in self.nodes)

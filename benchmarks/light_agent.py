@@ -104,7 +104,7 @@ def be_agent() -> None:
         run_url=options["url"],
         rules=Rules(script="light", retention=Retention(), max_restarts=1000),
         pool=Pool(min_nodes=options["nodes"] - 1, max_nodes=options["nodes"]),
-        # All of them share this machine's cores, so they tick and pulse less often than by default.
+        # All of them share this machine's cores, so they poll and send status less often than by default.
         timeouts=Timeouts(heartbeat_s=60),
         monitor_interval_s=1,
     )

@@ -13,7 +13,7 @@ from .control.run_state import Rules
 MAX_RANKS = MAX_NODES = 1024
 DEFAULT_STEP_TIMEOUT_S = 300.0
 DEFAULT_START_TIMEOUT_S = 1800.0
-# Of a gap between two looks. Time that the agent itself spent frozen is not held against others.
+# The most that a gap between two checks adds to a timer, so that a frozen agent does not time others out.
 LONGEST_CREDITED_S = 1.0
 
 
@@ -30,7 +30,7 @@ class Command:
 
 @dataclass(frozen=True, kw_only=True)
 class Timeouts:
-    # None stands for the default, which a script without a Trainer is not held to.
+    # None means the default, which does not apply to a script without a Trainer.
     start_s: float | None = None
     step_s: float | None = None
     validation_s: float | None = None
@@ -41,12 +41,12 @@ class Timeouts:
 
     @property
     def beat_s(self) -> float:
-        """Between the coordinator's heartbeats in storage."""
+        """The interval between the coordinator's heartbeats in storage."""
         return min(HEARTBEAT_EVERY_S, self.heartbeat_s / 4)
 
     @property
     def status_s(self) -> float:
-        """Between two agents' signs of life."""
+        """The interval between status messages, which also show that an agent is alive."""
         return min(0.5, self.heartbeat_s / 10)
 
 
@@ -57,10 +57,11 @@ class Pool:
     world_size_divides: int | None = None
     local_addr: str | None = None
     node_rank: int | None = None
-    # How long after one node has come the job waits for another.
+    # How long the job waits for another node after one has joined.
     last_call_s: float = 2
-    # The address of a fixed coordinator, and whether that is this node. None: if it is on this machine.
+    # The address of a fixed coordinator.
     endpoint: tuple[str, int] | None = None
+    # Whether this node is that coordinator. None means that it is if the address is on this machine.
     is_host: bool | None = None
     join_timeout_s: float = 600
 

@@ -65,7 +65,7 @@ class Agent(SimpleElasticAgent):
         return self._supervisor.launches.start(environments, is_late=self._handler.start.store is None)
 
     def _assign_worker_ranks(self, *_: Any) -> list[Worker]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        # torch's own has the agents meet in the store, and would wait there for one that has died.
+        # torch's version synchronizes the agents through the store, and would wait for a dead one.
         first, world_size = self._handler.start.first_rank, self._handler.start.world_size
         return [
             Worker(number, first + number, first + number, world_size, world_size)
@@ -77,7 +77,7 @@ class Agent(SimpleElasticAgent):
         return RunResult(state, return_values={worker.global_rank: None for worker in worker_group.workers})
 
     def _stop_workers(self, worker_group: WorkerGroup, is_restart: bool = False) -> None:
-        # The supervisor has seen the ranks out. Dropping the store closes it, and their keys with it.
+        # The supervisor has already ended the ranks. Dropping the store closes it and discards their keys.
         worker_group.store = self._store = None
 
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
@@ -86,7 +86,7 @@ class Agent(SimpleElasticAgent):
     def _construct_event(
         self, state: str, source: EventSource, worker: Worker | None = None, *_: Any, **details: Any
     ) -> Event:
-        # torch's own looks up the host's name for each event, which can wait on DNS.
+        # torch's version resolves the host's name for each event, which can block on DNS.
         metadata = {
             "run_id": self._worker_group.spec.rdzv_handler.get_run_id(),
             "role": self._settings.role,

@@ -1,4 +1,4 @@
-"""What a node tells a coordinator that it has just found, so that its ranks can live on under that one."""
+"""What a node reports to a new coordinator, so that its ranks can keep running under it."""
 
 from collections.abc import Iterator
 
@@ -57,7 +57,7 @@ class JoinReport:
                 )
 
     def unshared_storage(self, run_id: str) -> UsageError | None:
-        """Nodes that met at a fixed address may each have a run folder of their own."""
+        """An error if this node's run folder is not the coordinator's, as can happen with a fixed address."""
         if not self._shares_storage:
             record = Journal(self._store).read()
             self._shares_storage = bool(record and record.run_id == run_id)

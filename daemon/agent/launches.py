@@ -54,7 +54,7 @@ class Launches:
     def advance(self, now: float) -> bool:
         """True when a halt is complete."""
         for rank, due in list(self._replace_at.items()):
-            # Not before the old process is gone, since its device memory goes with it.
+            # Wait for the old process to exit, which frees its device memory.
             if now >= due and rank.exit_code is not None and self._node.can_launch:
                 del self._replace_at[rank]
                 self._announce(self._node.replace(rank))

@@ -1,4 +1,4 @@
-"""Puts an agent together, runs it, and takes it down again."""
+"""Builds an agent from its parts, runs it, and shuts it down."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ _EXITING_S = 1.5
 
 
 def run_agent(settings: Settings) -> ExitCode:
-    # All that can be refused comes before the run is opened, so that it leaves no trace in storage.
+    # Validate everything before opening the run, so that a usage error leaves no trace in storage.
     store = open_store(settings.run_url)
     warnings: list[str] = []
     host = own_address(settings.pool, warnings.append)
@@ -88,7 +88,7 @@ def run_agent(settings: Settings) -> ExitCode:
 
     end = End(ExitCode.GAVE_UP, "the agent failed")
     try:
-        # Imported only now, so that the fork server's import of torch runs beside ours.
+        # Imported late, so that the fork server imports torch in parallel with this process.
         with importing_for_good():
             from .elastic import Agent
             from .rendezvous import Rendezvous

@@ -33,9 +33,9 @@ class Rendezvous(RendezvousHandler):
         return True
 
     def next_rendezvous(self) -> RendezvousInfo:
-        """The last store must be gone by now, or the two could share the incoming connections."""
+        """The previous store must be closed by now, or both would accept connections on one socket."""
         if self._is_used and not self._settings.master_port:
-            # Another port, so that a frozen rank of an earlier start cannot write to the new store.
+            # Use a new port, so that a frozen rank of an earlier start cannot write to the new store.
             with self._listener as old:
                 self._listener = listen(old.getsockname()[0], 0, "--master-port")
         self._is_used = True

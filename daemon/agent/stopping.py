@@ -1,4 +1,4 @@
-"""Takes this node out of the job on a signal: finish the step, and be gone within the grace period."""
+"""Takes this node out of the job on a signal: it finishes the step and exits within the grace period."""
 
 import signal
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from ..health.reporter import Reporter
 from ..net.protocol import Leaving
 from ..workers.node import Node
 
-# For the last writes, and for hanging up.
+# The part of the grace period reserved for the last writes and for closing connections.
 _CLOSING_S = 3
 
 
@@ -76,7 +76,7 @@ class Stopping:
         )
 
     def halt(self) -> None:
-        """Ranks in a loop will get no further plan. The others keep their grace period."""
+        """Kills the ranks in a loop, which will get no further plan. The others keep their grace period."""
         for rank in self._node.active:
             if rank.hello:
                 self._node.kill(rank)

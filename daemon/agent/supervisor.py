@@ -1,4 +1,4 @@
-"""The agent's loop: listen to the ranks, look for faults, and do as the coordinator says."""
+"""The agent's loop: receives the ranks' messages, checks for faults, and handles coordinator orders."""
 
 from enum import Enum, auto
 
@@ -96,7 +96,7 @@ class Supervisor:
         )
 
     def sit_out(self, why: str) -> None:
-        """This node joins the job, and gets no work."""
+        """Makes this node join the job as shut out, so that it gets no work."""
         self._join_report.is_shut_out = True
         self._reporter.note("node_shut_out", message=why)
 

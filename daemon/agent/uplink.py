@@ -1,4 +1,4 @@
-"""This node's line to the coordinator, which may be in this process. If it is lost, another is sought."""
+"""This node's connection to the coordinator, which may be in this process. It reconnects on a loss."""
 
 import collections
 import functools
@@ -39,7 +39,7 @@ class Uplink:
         reporter: Reporter,
         wake: Callable[[], None],
     ) -> None:
-        """`start` finds the coordinator. In a job of one node it is the run, which is open already."""
+        """`start` finds the coordinator. In a single-node job it is the run, already open."""
         self.coordinator: Coordinator | None = None
         self._settings, self._handshakes, self._reporter, self._wake = settings, handshakes, reporter, wake
         self._discovery = start if isinstance(start, LeaderDiscovery) else None
@@ -70,16 +70,16 @@ class Uplink:
 
     @property
     def is_attached(self) -> bool:
-        """Only once the node has been told, because it must introduce itself before it says anything else."""
+        """False until the supervisor has taken `Attached`, because Join must be the first message sent."""
         return self._channel is not None and not self._is_new
 
     def send(self, message: FromNode) -> None:
-        """Dropped while there is no coordinator, since the next one is told how things stand."""
+        """Drops the message if there is no coordinator. The next one gets a full JoinReport instead."""
         if self._channel and self.is_attached:
             self._channel.send(message)
 
     def send_later(self, message: FromNode) -> None:
-        """For other threads."""
+        """Like `send`, but safe to call from other threads."""
         self._outbox.append(message)
         self._wake()
 

@@ -13,7 +13,7 @@ class Admission(Generic[Node]):
         # The nodes whose ranks were refused, each with the reason.
         self.mismatches: dict[Node, UsageError] = {}
         self._run_state, self._has_peers = run_state, has_peers
-        # What each rank must match, and what the first plan of this term was made for.
+        # The Hello that each rank must match, and the one that this term's first plan was made for.
         self._expected: Hello | None = None
         self._first: Hello | None = None
 
@@ -27,11 +27,11 @@ class Admission(Generic[Node]):
         return True
 
     def confirm(self) -> None:
-        """A plan has been issued to the ranks that were admitted."""
+        """Call it when a plan has been issued to the admitted ranks."""
         self._first = self._first or self._expected
 
     def start_over(self, after_loop: bool) -> None:
-        # A node that arrives with a restart must not become the one that the others are compared with.
+        # Keep the first Hello, so that a node that joins during a restart cannot become the reference.
         self._expected = self._first if self._has_peers and not after_loop else None
         self.mismatches = {}
 

@@ -42,7 +42,7 @@ class Committer:
         system.start_thread(work)
 
     def commit(self, commit: Commit) -> None:
-        """It blocks."""
+        """Writes the checkpoint's manifest and then its journal entry. It blocks."""
         run_state, store, folder, share = self._run_state, self._run.store, commit.folder, commit.share
         frozen = run_state.frozen_with(share.contents.frozen_digest)
         write = functools.partial(
@@ -50,7 +50,7 @@ class Committer:
         )
         try:
             ref = self._retry("manifest", write)
-            # The steps before a checkpoint are never done again, so their rows must not be lost.
+            # Steps before a checkpoint are never redone, so their history rows must be stored first.
             self._retry("history", functools.partial(run_state.history.flush, now=True))
         except StorageError:
             self._remove(folder)
@@ -71,7 +71,7 @@ class Committer:
         return in_background(self._flush_journal)
 
     def catch_up(self, is_last: bool = False) -> None:
-        """Makes one attempt at everything that may lag: counts of faults, events, reports and pruning."""
+        """Makes one attempt at each write that may lag: fault counts, events, reports, history, pruning."""
         for work, call in (
             ("journal", self._run.flush),
             ("events", self._flush_events),
@@ -84,7 +84,7 @@ class Committer:
             except StorageError as error:
                 self.health.failed(work, error)
                 if work == "journal":
-                    return  # This term may be over, and then its events are no part of the run.
+                    return  # This coordinator may have been replaced, and must then store no events.
 
     def _retry(self, work: str, call: Callable[[], T]) -> T:
         result = retry(call, functools.partial(self.health.attempt_failed, work))
@@ -106,6 +106,6 @@ class Committer:
         self._events.flush()
 
     def _prune(self) -> None:
-        # Not before this term has committed: until then, a person may be repairing the run by hand.
+        # Wait for this term's first commit: until then, someone may be repairing the run by hand.
         if self._run.has_committed:
             self._run.prune()

@@ -48,7 +48,7 @@ class CoreSettings:
 
 
 class ControlCore(Generic[Node]):
-    """It does no I/O and never blocks. It passes each effect to `perform`, and must not be called from there.
+    """Does no I/O and never blocks. Effects go to `perform`, which must not call back into the core.
 
     Any method may raise an OutlastError, which ends the job.
     """
@@ -71,7 +71,7 @@ class ControlCore(Generic[Node]):
         self._settings, self._run_state, self._storage = settings, run_state, storage
         self._placement, self._perform = placement, perform
         self._is_flushing = False
-        # Since when the next plan has been waiting for storage.
+        # When the next plan began to wait for storage.
         self._waiting_since: float | None = None
         self._next_save_request = self._not_before = now
 
@@ -107,7 +107,7 @@ class ControlCore(Generic[Node]):
         self.snapshots.receive(node, report, now)
 
     def request(self, request: Request, step: int) -> None:
-        """An operator's request, made while the job is at `step`."""
+        """Handles an operator's request, made while the job is at `step`."""
         if self.requests.take(request, step):
             self.apply(inputs.Interrupt())
         if self.requests.is_stopping:
@@ -132,21 +132,21 @@ class ControlCore(Generic[Node]):
 
     def lose_node(self, node: Node, ranks: Iterable[RankId[Node]]) -> None:
         self.admission.mismatches.pop(node, None)
-        # First, so that the others stop training before they learn that their slots are free.
+        # Report the ranks first, so that their peers stop training before their slots are freed.
         for rank in ranks:
             self.apply(inputs.RankLost(rank))
         if self.snapshots.lose(node):
             self._free_slots()
 
     def release(self, ranks: Iterable[RankId[Node]]) -> None:
-        """Lets those of the ranks exit that are waiting for a plan."""
+        """Sends an exit plan to each of these ranks that is waiting for a plan."""
         for rank in [rank for rank in ranks if self.state.ranks.get(rank)]:
             exit_code = self._placement.exit_code_of(rank.node) or ExitCode.OK
             self._perform(Send(rank, self.planner.exit_plan(exit_code)))
             self.apply(inputs.RankLost(rank))
 
     def start_over(self) -> None:
-        """All ranks are gone from the loop, or are being halted."""
+        """Call it when all ranks have left the loop or are being halted."""
         self.apply(inputs.StartedOver())
         self.admission.start_over(after_loop=False)
 
@@ -161,7 +161,7 @@ class ControlCore(Generic[Node]):
         may_train = state.has_met and not state.must_restart and state.goal is Goal.CONTINUE
         ranks = placement.choose(state, planner.is_at_end(readies)) if may_train else []
         holders = [everyone[index] for index in planner.holders(readies)]
-        # State that no chosen rank holds, or that must outlive a wait, goes to storage first.
+        # Save first if no chosen rank holds the state, as when the job must stop or wait for nodes.
         if set(holders).isdisjoint(ranks) and not self._save(holders, now):
             return
         self.release(rank for rank in everyone if placement.exit_code_of(rank.node) is not None)
@@ -169,7 +169,7 @@ class ControlCore(Generic[Node]):
         if not ranks or state.term is TermPhase.HANDING_OVER or now < self._not_before:
             self._waiting_since = None
         elif not self._waits_for_upload(readies := self._readies(ranks), now):
-            # If this pool is lost in its first steps, the next must be able to count that.
+            # Journal the nodes first, so that the next term can count their loss during the first steps.
             if self._waits_for_journal(now, and_for_placement=not (state.plan or holders)):
                 return
             plan = planner.plan(readies, self.snapshots.uploading_step)
@@ -181,7 +181,7 @@ class ControlCore(Generic[Node]):
         return [ready for rank in ranks if (ready := self.state.ranks.get(rank))]
 
     def _record_faults(self, ranks: list[RankId[Node]], now: float) -> bool:
-        """Enters what the ranks have reported in the record, once. False if that has to wait."""
+        """Records the faults and loop ends that the ranks reported. False if it must wait for an upload."""
         a_rank_left = self.state.a_rank_left
         readies = [replace(ready, finished=ready.finished or a_rank_left) for ready in self._readies(ranks)]
         if not any(ready.fault or ready.finished for ready in readies):
@@ -190,7 +190,7 @@ class ControlCore(Generic[Node]):
             return False
         is_known = self._is_fault_known()
         self.planner.absorb(readies, is_known)
-        if not is_known:  # If the network is at fault, the nodes need a moment to find out where.
+        if not is_known:  # The network may be at fault, so give the nodes time to probe it.
             self._not_before = now + RESTART_BACKOFF.delay_s(self._run_state.run.record.budget.restarts - 1)
         self.apply(inputs.FaultsRecorded(tuple(ranks)))
         return True
@@ -206,7 +206,7 @@ class ControlCore(Generic[Node]):
         )
 
     def _save(self, holders: list[RankId[Node]], now: float) -> bool:
-        """True once the state that these ranks hold is in storage."""
+        """Has these ranks save their state. Returns True once it is in storage."""
         if not holders:
             return True
         if self.snapshots.uploading_step is not None or self._waits_for_journal(now):
@@ -250,7 +250,7 @@ class ControlCore(Generic[Node]):
     def _keep_waiting(self, now: float) -> bool:
         self._waiting_since = self._waiting_since or now
         limit_s = self._settings.save_timeout_s
-        # Nodes that are all leaving have their own deadline, and their own exit code.
+        # If all nodes are leaving, their own shutdown deadline and exit code apply instead.
         if now - self._waiting_since > limit_s and self._placement.has_usable_nodes:
             raise self._storage.timed_out(limit_s)
         return True

@@ -14,7 +14,7 @@ class NodeId(Protocol):
 
     @property
     def store(self) -> tuple[str, int]:
-        """The address at which ranks meet if this node has rank 0."""
+        """The address of the node's rendezvous store, which the ranks use if this node has rank 0."""
         ...
 
 
@@ -23,7 +23,7 @@ Node = TypeVar("Node", bound=NodeId)
 
 @dataclass(eq=False)
 class RankId(Generic[Node]):
-    """One process, by its number on its node. Its replacement is another of these."""
+    """One rank process, identified by its node and local rank. A replacement gets a new RankId."""
 
     node: Node
     number: int
@@ -37,7 +37,7 @@ class Send(Generic[Node]):
 
 @dataclass(frozen=True)
 class Upload(Generic[Node]):
-    """For a node's Uploader. Its reports go to `ControlCore.receive_upload`."""
+    """An order for a node's Uploader, whose reports go to `ControlCore.receive_upload`."""
 
     node: Node
     order: StartUpload | CancelUpload
@@ -45,7 +45,7 @@ class Upload(Generic[Node]):
 
 @dataclass(frozen=True)
 class Commit:
-    """Make a checkpoint of files that are all in storage. `share` describes the whole snapshot."""
+    """Commit a checkpoint whose files are all uploaded. `share` describes the whole snapshot."""
 
     folder: str
     share: Share
@@ -60,7 +60,7 @@ class FlushJournal:
 
 @dataclass(frozen=True)
 class Remove:
-    """Delete a refused upload now, because the run is about to end."""
+    """Delete the folder of an upload that storage refused, before the run ends."""
 
     folder: str
 

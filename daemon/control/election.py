@@ -17,22 +17,22 @@ Connection = TypeVar("Connection")
 class HandshakeFailure(Enum):
     """Why a handshake with the coordinator failed."""
 
-    # It says that its term is over.
+    # The node replied that it is not the coordinator.
     NOT_COORDINATOR = auto()
-    # Nothing listens there, or a firewall says so.
+    # The connection was refused: nothing listens there, or a firewall rejects it.
     REFUSED = auto()
     SILENT = auto()
 
 
 class RunEnded(Exception):
-    """The run came to its end while this node was looking for its coordinator."""
+    """The run ended while this node was searching for its coordinator."""
 
     def __init__(self, record: RunRecord) -> None:
         self.record = record
 
 
 class Election(Generic[Connection]):
-    """One node's part in every election of its life. `job` digests what a job's nodes have in common."""
+    """One node's side of all its elections. `job` is a digest of the traits that all nodes must share."""
 
     def __init__(
         self,
@@ -47,19 +47,19 @@ class Election(Generic[Connection]):
         self._store, self._me, self._rules, self._job = store, me, rules, job
         self._expiry_s, self._handshake = expiry_s, handshake
         self._monitor = HeartbeatMonitor(store, expiry_s / 2, clock)
-        # The coordinator that is alive by its heartbeat, and yet cannot be reached.
+        # The coordinator, if its heartbeat is alive but this node cannot reach it.
         self.out_of_reach: Peer | None = None
         self._has_seen_it_running = False
         self._reached: RunRecord | None = None
 
     def survey(self) -> None:
-        """Raises now what would keep this node from ever taking part."""
+        """Raises early if this node could never join the run, and notes whether its job is running."""
         if record := Journal(self._store).read():
             check_script(self._store, record, self._rules.script, self._rules.accept_changes)
             self._has_seen_it_running = record.status == "running" and record.job == self._job
 
     def look(self) -> Run | Connection | None:
-        """The run, if this node has just become its coordinator. None if it should look again."""
+        """Returns the run if this node has won, a connection to the coordinator, or None to try again."""
         try:
             return self._look()
         except StorageError:
@@ -98,9 +98,9 @@ class Election(Generic[Connection]):
         return self._handshake(record) if record.coordinator.port else HandshakeFailure.REFUSED
 
     def _may_stand(self, record: RunRecord, answer: HandshakeFailure) -> bool:
-        # A node that the job would refuse, or that was not asked to follow, lets the others go first.
+        # A node of another job, or one that is not the named successor, lets the others go first.
         gives_way = record.job not in ("", self._job) or record.successor not in ("", self._me.id)
-        # A port that never let us in may be behind a firewall, so its refusal proves nothing.
+        # A refusal proves nothing unless this node has connected before: it may come from a firewall.
         was_reached = self._reached is not None and self._reached.term == record.term
         is_gone = answer is HandshakeFailure.NOT_COORDINATOR or (
             answer is HandshakeFailure.REFUSED and was_reached
@@ -115,7 +115,7 @@ class Election(Generic[Connection]):
     def _read_heartbeat(self, record: RunRecord) -> None:
         monitor = self._monitor
         if monitor.read(record.term):
-            # One beat may be the first of a node that has just woken up.
+            # A single beat may come from a node that has only just resumed, so wait for a second.
             self.out_of_reach = record.coordinator if monitor.beats > 1 else None
             if monitor.heartbeat and self.out_of_reach and not self.out_of_reach.port:
                 raise run_in_use_error(self._store, monitor.heartbeat)

@@ -1,6 +1,6 @@
-"""What to do about a fault, as a pure function of the run record.
+"""Decides how to respond to a fault, as a pure function of the run record.
 
-Each ladder is climbed one rung each time its fault comes again without progress, and ends in giving up.
+The response escalates each time a fault recurs without progress, and the last level is to give up.
 """
 
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ from ...ops.ipc.messages import Fault
 from ...ops.schema.stored import CheckpointRef, Span, Split, micro_size_at
 from ...storage.run.record import RunRecord, rolled_back
 
-# For a fault that comes again before the run has got further.
+# The delay before a restart, which grows while a fault recurs without progress.
 RESTART_BACKOFF = Backoff(0.25, 30)
 MAX_SKIPS_IN_A_ROW = 4
 WIDE_WINDOW_BATCHES = 8
-# An OOM that wanders from step to step is taken as the same one when it has come this often.
+# After this many OOMs the micro-batches are split, even if each OOM was at a different step.
 _OOMS_BEFORE_SPLIT = 3
 
 
@@ -106,7 +106,7 @@ def _not_finite(record: RunRecord, fault: Fault, whole: list[CheckpointRef]) -> 
         record = _spend(replace(record, skips=(*record.skips, batch)), skipped_in_a_row=(*in_a_row, batch))
         return Decision(record, skip=batch, save_incident=not in_a_row and not budget.rollbacks)
 
-    # So many bad batches point to bad weights, and then the batches deserve another chance.
+    # So many bad batches suggest bad weights, so undo their skips and roll back.
     record = replace(record, skips=tuple(skip for skip in record.skips if skip not in in_a_row))
     first = budget.skipped_in_a_row[0]
     window = Span(max(0, first.start - (first.end - first.start)), batch.end)
@@ -138,7 +138,7 @@ def _poisoned(record: RunRecord, fault: Fault, window: Span | None, whole: list[
         whole = whole[:-1] or whole
         reach = WIDE_WINDOW_BATCHES * (fault.batch.end - fault.batch.start)
         window = Span(window.start - reach, window.end)
-    # Data that is already in the oldest checkpoint cannot be taken out.
+    # Data that the oldest checkpoint has already trained on cannot be skipped.
     window = Span(max(window.start, whole[0].cursor), window.end)
     target = [ref for ref in whole if ref.cursor <= window.start][-1]
     record = replace(rolled_back(record, target), skips=(*record.skips, window))

@@ -1,4 +1,4 @@
-"""Books each second of a run as useful, or as lost to one cause."""
+"""Counts each second of a run as useful, or as lost to one cause."""
 
 import math
 import threading
@@ -12,21 +12,21 @@ from ...ops.schema.tally import PHASES, RECOVERY_BOUNDS_S, Tally
 
 
 class GoodputTracker:
-    """Time is booked once its use is known. A step that is done again is lost the second time.
+    """Time is counted once its use is known. The time of a redone step counts as lost.
 
     Any thread may call it.
     """
 
     def __init__(self, tally: Tally, losing_to: str, clock: Callable[[], float]) -> None:
-        """`losing_to` is charged from the end of `tally`, which an earlier term has left, to a new step."""
+        """`tally` is the last term's. Time from its end to the next new step is lost to `losing_to`."""
         self.tally = tally
-        # What keeps the run from making progress. None while it does.
+        # The cause that time is being lost to. None while the run makes progress.
         self.losing_to: str | None = losing_to
-        # Redoing the steps up to this one is the price of a rollback, whatever else strikes meanwhile.
+        # Steps redone up to this one count as lost to a rollback, even if another fault occurs meanwhile.
         self.undone_step = 0
         self._clock, self._lock = clock, threading.RLock()
         self._booked_to = clock() - max(0, system.wall_time() - tally.time)
-        # The ranks have had a plan since the culprit struck, so a new step is not one that was in flight.
+        # The ranks have had a plan since `losing_to` was set, so the next step was not already in flight.
         self._has_resumed = False
 
     def lose_time_to(self, losing_to: str, unless_losing: bool = False) -> None:
@@ -39,12 +39,12 @@ class GoodputTracker:
         self._has_resumed = True
 
     def expect_steps(self) -> None:
-        """No step could be done until now, so the run has not stalled."""
+        """Restarts the stall timer, because no step was possible until this moment."""
         with self._lock:
             self.tally = replace(self.tally, stepped_at=system.wall_time())
 
     def advance(self, is_waiting: bool = False) -> None:
-        """Books what is lost for certain. The step under way may still turn out useful."""
+        """Counts the time that is certainly lost. The step under way may still turn out useful."""
         with self._lock:
             if is_waiting:
                 self.losing_to = self.losing_to or "resize"
@@ -54,7 +54,7 @@ class GoodputTracker:
                 self._book(self._open_s - self.tally.step_s, self.losing_to)
 
     def step_done(self, step: int, row: Row | None = None, stall_s: float = 0) -> None:
-        """`stall_s` is how long a snapshot has held training up since the step before."""
+        """`stall_s` is how long snapshots have stalled training since the previous step."""
         with self._lock:
             tally, new_steps = self.tally, step - self.tally.furthest_step
             row = row or {}
@@ -78,7 +78,7 @@ class GoodputTracker:
             self._book(math.inf, self.losing_to)
 
     def progressed(self, steps: int, stall_s: float = 0) -> None:
-        """By this many steps that were never done before."""
+        """Records `steps` steps that have never been run before."""
         with self._lock:
             self._count_steps(steps)
             if self.losing_to:

@@ -9,14 +9,14 @@ from .effects import Node, RankId
 
 
 class TermPhase(IntEnum):
-    """A term only moves down this list."""
+    """The coordinator's phase in its term. It only moves down this list."""
 
     # The coordinator waits for the nodes that trained in the last term.
     TAKING_OVER = auto()
     ACTIVE = auto()
-    # Its own node is leaving. It still has state saved, but leaves the next training plan to its successor.
+    # The coordinator's node is leaving. It may issue save plans, but leaves training to its successor.
     HANDING_OVER = auto()
-    # It has named a successor, and waits for the journal to say so.
+    # The coordinator has named a successor, and waits for that journal entry to be written.
     RESIGNING = auto()
     # The job has failed, and waits only for an upload that is under way.
     FAILING = auto()
@@ -24,10 +24,10 @@ class TermPhase(IntEnum):
 
 
 class Goal(IntEnum):
-    """A goal only moves down this list. It is apart from the term, as a stop and a handover can overlap."""
+    """Only moves down this list. It is separate from TermPhase, as a stop and a handover can overlap."""
 
     CONTINUE = auto()
-    # Save, and then hold.
+    # Save the state, and then wait.
     STOP = auto()
     # All is saved, and the ranks have been told to exit.
     EXIT = auto()
@@ -47,14 +47,14 @@ class RankReady(Generic[Node]):
 
 @dataclass(frozen=True)
 class RankLost(Generic[Node]):
-    """It has failed, or has been halted or released."""
+    """The rank has failed, or has been halted or released."""
 
     rank: RankId[Node]
 
 
 @dataclass(frozen=True)
 class RankExited(Generic[Node]):
-    """It has exited with 0, during `step`."""
+    """The rank has exited with code 0 during `step`."""
 
     rank: RankId[Node]
     step: int
@@ -92,7 +92,7 @@ class NodesChanged:
 
 @dataclass(frozen=True)
 class RestartNeeded:
-    """The nodes are changing under ranks that cannot survive that."""
+    """The set of nodes is changing, and the ranks cannot adapt without a restart."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .inputs import Goal, TermPhase
 
 
 class JobPhase(Enum):
-    # No plan is under way. The next is made once the ranks that it needs are Ready.
+    # No plan is under way. The next one is made once the ranks that it needs are Ready.
     FORMING = auto()
     TRAINING = auto()
     # The ranks carry out a plan other than training: a save, a validation or a state transfer.
@@ -30,10 +30,10 @@ class JobPhase(Enum):
 class Generation(Generic[Node]):
     """The ranks of the last plan."""
 
-    # Each with its number in the plan. Those that have gone since are still listed.
+    # Each rank's global rank in the plan. Ranks that have gone since are still listed.
     ranks: Mapping[RankId[Node], int] = field(default_factory=dict)
     first_ready: Ready | None = None
-    # The least step that they have been told to regroup after, and whether they were told to agree on one.
+    # The lowest step in a Regroup sent to these ranks, and whether a RegroupSoon has been sent.
     regroup_after: float = math.inf
     regroup_soon: bool = False
 
@@ -46,23 +46,23 @@ class JobState(Generic[Node]):
     # The last plan of this term.
     plan: Plan | None = None
 
-    # The rest starts afresh with each loop, and with each restart of all ranks.
+    # The fields below are reset for each loop, and on each restart of all ranks.
     # The ranks in the loop, each with its Ready if it is waiting for a plan.
     ranks: Mapping[RankId[Node], Ready | None] = field(default_factory=dict)
     generation: Generation[Node] = field(default_factory=lambda: Generation())
     # All ranks that were started together have reached the loop.
     has_met: bool = False
     restart_together: bool = False
-    # The ranks are to save and hold, and then all are started again.
+    # The ranks must save and wait, and then all of them are restarted.
     must_restart: bool = False
-    # Ranks have come or gone since they met.
+    # Ranks have joined or left since they all reached the loop.
     has_changed: bool = False
     # A rank has exited with 0 inside the loop, which ends the loop for all.
     a_rank_left: bool = False
 
     @property
     def may_act(self) -> bool:
-        """The coordinator knows its nodes, and has not begun to step down."""
+        """The coordinator has finished taking over, and is not resigning or failing."""
         return self.term in (TermPhase.ACTIVE, TermPhase.HANDING_OVER)
 
     @property
@@ -78,7 +78,7 @@ class JobState(Generic[Node]):
         return self.has_met and not self.restart_together
 
     def is_busy(self, rank: RankId[Node]) -> bool:
-        """It is in the loop, and not waiting for a plan."""
+        """Whether the rank is in the loop and not waiting for a plan."""
         return rank in self.ranks and self.ranks[rank] is None
 
 
@@ -104,7 +104,7 @@ def advance(state: JobState[Node], event: inputs.Input[Node]) -> Transition[Node
             cleared = {rank: _without_news(state.ranks[rank]) for rank in ranks}
             return replace(state, ranks={**state.ranks, **cleared}, a_rank_left=False), []
         case inputs.RanksMet():
-            # A node may have left before it was known that ranks can start alone.
+            # A restart requested before it was known that ranks can start alone is not needed.
             return replace(
                 state, has_met=True, must_restart=state.must_restart and state.restart_together
             ), []
@@ -133,7 +133,7 @@ def _rank_ready(state: JobState[Node], rank: RankId[Node], ready: Ready) -> Tran
     if rank not in state.ranks:
         return state, []
     if rank not in state.generation.ranks:
-        # Its fault may have been counted in an earlier term. If it is real, it will come again.
+        # Drop its fault, which an earlier term may have counted. A real fault will recur.
         return replace(state, ranks={**state.ranks, rank: msgspec.structs.replace(ready, fault=None)}), []
     generation = replace(state.generation, first_ready=state.generation.first_ready or ready)
     state = replace(state, ranks={**state.ranks, rank: ready}, generation=generation)

@@ -1,4 +1,4 @@
-"""The reads and writes that go on beside training for as long as a run is open."""
+"""Background storage work for an open run: heartbeats, lagging writes and operators' requests."""
 
 import collections
 import contextlib
@@ -39,12 +39,12 @@ class RunMaintenance:
         self._run, self._committer = run, committer
         self._store, self._term = run.store, run.record.term
         self._closing = system.new_event()
-        # Apart, so that a long prune does not look like a dead node.
+        # Separate threads, so that a long prune does not delay the heartbeat.
         self._workers = [in_background(self._keep_catching_up), in_background(self._keep_beating)]
         in_background(self._keep_collecting)
 
     def requests(self) -> Iterator[Request]:
-        """Those that have come since the last call."""
+        """Yields the requests that have arrived since the last call."""
         while self._requests:
             yield self._requests.popleft()
 
@@ -55,7 +55,7 @@ class RunMaintenance:
                 worker.result()
 
     def close(self, timeout_s: float) -> None:
-        """Each has one last try. A failure is logged, and does not change how the run ended."""
+        """Stops after one last heartbeat and catch-up. Their failure does not change how the run ended."""
         self._closing.set()
         system.wait(self._workers, timeout_s)
 

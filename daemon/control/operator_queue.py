@@ -9,7 +9,7 @@ class OperatorQueue:
     def __init__(self, run_state: RunState) -> None:
         self.is_stopping = False
         self._run_state = run_state
-        # Each with the step that it asks for.
+        # The pending save requests, each with the step that it needs saved.
         self._saves: dict[Request, int] = {}
 
     @property

@@ -8,7 +8,7 @@ from .job_state import JobState
 
 
 class Placement(Generic[Node]):
-    """As it stands, every rank in the loop trains, and none ever leaves. The coordinator overrides that."""
+    """The default: every rank in the loop trains, and no node leaves. The coordinator subclasses it."""
 
     @property
     def has_usable_nodes(self) -> bool:
@@ -28,7 +28,7 @@ class Placement(Generic[Node]):
         return True
 
     def ready_ranks(self, state: JobState[Node]) -> list[RankId[Node]]:
-        """In the order in which a plan would number them."""
+        """The Ready ranks, in the order in which a plan would number them."""
         return [rank for rank, ready in state.ranks.items() if ready]
 
     def choose(self, state: JobState[Node], is_at_end: bool) -> list[RankId[Node]]:

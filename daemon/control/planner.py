@@ -1,4 +1,4 @@
-"""Once every rank is Ready, works out whose state counts and what comes next."""
+"""Once every rank is Ready, chooses the state to continue from and the next action."""
 
 import collections
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ from ...storage.run.heartbeat import Progress
 from ...storage.run.record import RunRecord
 from .run_state import RunState
 
-# When ranks report different troubles in one generation, the first of these explains the rest.
+# If ranks report different faults in one generation, the first kind listed here is taken as the cause.
 _PRECEDENCE = ("damaged", "poisoned", "spike", "oom", "nan", "peer")
 
 
@@ -37,7 +37,7 @@ class Planner:
         self._storage_timeout_s = storage_timeout_s
         self.generation = 0
         self.step = run_state.saved_step or 0
-        # The last step's figures, and the last validation's.
+        # The metrics of the last step, and of the last validation.
         self.row: Row = {}
         self.validation: Row = {}
         self._run_state, self._goodput = run_state, run_state.goodput
@@ -55,14 +55,14 @@ class Planner:
         return Progress(self.step, total_steps, self._loss, world_size, tally=tally, timeline=timeline)
 
     def take_over_at(self, step: int) -> None:
-        """The ranks have lived through a change of coordinator, and are further on than storage shows."""
+        """Catches up with ranks that survived a change of coordinator and are ahead of storage."""
         self.step = max(self.step, step)
         self._furthest_step = max(self._furthest_step, step)
         if step > self._goodput.tally.furthest_step:
             self._goodput.step_done(step)
 
     def holders(self, readies: list[Ready]) -> list[int]:
-        """The indices of those whose state counts."""
+        """The indices of the ranks that hold the state to continue from."""
         position = self._furthest_intact(readies)
         return [
             index for index, ready in enumerate(readies) if ready.position == position and self._counts(ready)
@@ -76,7 +76,7 @@ class Planner:
         )
 
     def waits_for_upload(self, readies: list[Ready], uploading_step: int) -> bool:
-        """Whether the plan depends on how the upload in flight ends. If not, an outage stops nothing."""
+        """Whether the plan depends on the upload in flight. If not, a storage outage does not block it."""
         budget = self._run_state.run.record.budget
         faults = [ready.fault for ready in readies if ready.fault]
         may_roll_back = any(
@@ -89,7 +89,7 @@ class Planner:
         return position.step < uploading_step or self._action(position, in_step=True) != "train"
 
     def absorb(self, readies: list[Ready], fault_is_known: bool) -> None:
-        """Call once for each set of reports. Ranks that met the same fault count as one."""
+        """Records the reported faults and loop ends. Call it once per set; its faults count as one."""
         faults = [ready.fault for ready in readies if ready.fault]
         worst: Fault | None = min(faults, key=lambda t: _PRECEDENCE.index(t.kind), default=None)
         if worst and worst.kind == "damaged":
@@ -231,7 +231,7 @@ class Planner:
         self._run_state.emit("warning", step, message=message)
 
     def _counts(self, ready: Ready) -> bool:
-        """Not if the run has been rolled back, has saved further on, or has decided otherwise since."""
+        """Whether the rank's state is still valid after the run's rollbacks, saves, skips and splits."""
         position, record = ready.position, self._run_state.run.record
         return (
             position is not None
@@ -272,9 +272,9 @@ class Planner:
                 and run_state.saved_step is not None
             ):
                 return "validate"
-            # No rank leaves while a peer may still need its state.
+            # Sync before finishing, so that no rank exits while a peer still needs its state.
             return "save" if unsaved else "finish" if in_step else "sync"
-        # Training waits for a best checkpoint, because its weights cannot be saved again later.
+        # Save a best-scoring state before training on, because its weights cannot be saved later.
         if run_state.saved_step is None or (unsaved and run_state.is_among_best(position)):
             return "save"
         return (
@@ -289,7 +289,7 @@ class Planner:
         every, budget = run_state.hello.save_every, run_state.run.record.budget
         last = max(run_state.saved_step or 0, uploading_step or 0)
         regular = (last // every + 1) * every
-        # Only a commit refills the budget, so a run that is getting on proves it before the budget is gone.
+        # Only a commit resets the fault budget, so when it runs low, save just past the faulting step.
         running_low = budget.restarts >= max(1, run_state.rules.max_restarts - 1) or budget.ooms > 1
         if (running_low or budget.rollbacks > 1) and budget.step >= last:
             return (regular, budget.step + 1)

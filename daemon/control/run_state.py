@@ -1,4 +1,4 @@
-"""Enters what happens to a run in its record, and announces it as events."""
+"""Applies what happens in a run to its record, and emits the matching events."""
 
 import json
 import threading
@@ -50,7 +50,7 @@ _ENDINGS: dict[ExitCode, tuple[Status, str]] = {
 
 
 def ending(exit_code: ExitCode, reason: str) -> tuple[Status, str]:
-    """The run's status and its last event. A reason beside exit code 0 says why it has not finished."""
+    """The run's final status and event kind. Exit code 0 with a reason means stopped, not finished."""
     return ("stopped", "stopped") if exit_code == ExitCode.OK and reason else _ENDINGS[exit_code]
 
 
@@ -87,15 +87,15 @@ class Rules:
 
 
 class RunState:
-    """The only editor of an open run's record. No method touches storage, and any thread may call them."""
+    """The only writer of an open run's record. Its methods are thread-safe and do no I/O."""
 
     def __init__(self, run: Run, rules: Rules, emit: Emit) -> None:
         self.run = run
         self.emit = emit
         self.hello: Hello | None = None
-        # A batch that has been skipped, and is still to be saved.
+        # The fault whose batch has been skipped and is still to be saved as an incident.
         self.incident: Fault | None = None
-        # Text that is still to be stored, by key.
+        # Text files that are still to be written to storage, by key.
         self.reports: dict[str, str] = {}
         self.history = HistoryLog(run.store, run.record.term)
         self.goodput = GoodputTracker(run.earlier_progress.tally, _first_loss_after(run.earlier), system.now)
@@ -144,7 +144,7 @@ class RunState:
 
     @property
     def has_unjournalled_decision(self) -> bool:
-        """Ranks must not act on these before storage has them. Counts of faults may lag."""
+        """Whether a decision is not yet in the journal, so no plan may use it. Fault counts may lag."""
         now, confirmed = self.run.record, self.run.confirmed
         return any(getattr(now, f) != getattr(confirmed, f) for f in ("timeline", "skips", "splits", "ended"))
 
@@ -167,7 +167,7 @@ class RunState:
             self.run.record = replace(self.run.record, status="running", reason="")
 
     def fault(self, fault: Fault, spend: bool = True, last_seen: float | None = None) -> None:
-        """Raises GaveUp at the top of a ladder. Ranks that fail together spend the budget only once."""
+        """Applies the fault policy, which may raise GaveUp. Without `spend`, the fault is only counted."""
         cause = _CAUSES.get(fault.kind, "crash")
         step = fault.step
         texts = {name: clean_text(getattr(fault, name)) for name in ("message", "traceback", "stack")}
@@ -204,13 +204,13 @@ class RunState:
             self.incident = fault
 
     def preempted(self, step: int, message: str, node: str | None = None) -> None:
-        """Spends no budget."""
+        """Counts a preemption, which does not use up the fault budget."""
         with self._lock:
             self.run.record = with_fault(self.run.record, "preempted")
         self.emit("fault", step, cause="preempted", node=node, message=message)
 
     def roll_back(self, request_id: str, step: int, from_step: int) -> None:
-        """One entry holds the deed and its answer, so that no later term does it again."""
+        """Stores the rollback and the request's result in one entry, so no later term repeats it."""
         with self._lock:
             record = rolled_back_by_hand(self.run.record, step, from_step)
             self.run.record, self.incident = with_answer(record, request_id, Answer(step)), None
@@ -227,19 +227,19 @@ class RunState:
             self.run.record = replace(self.run.record, nodes=nodes)
 
     def resign(self, successor: str, keeps_ranks: bool) -> None:
-        """Leaves the run going on, for another node to coordinate."""
+        """Gives up the coordinator's role without ending the run."""
         with self._lock:
             self.run.record = replace(
                 self.run.record, coordinator=None, successor=successor, keeps_ranks=keeps_ranks
             )
 
     def pass_over(self, ref: CheckpointRef, reason: str) -> None:
-        # It stays in the record until the next commit, so that mended files can still be used.
+        # It stays in the record until the next commit, so it can still be used if its files are repaired.
         self._damaged.add(ref.folder)
         self.emit("checkpoint_damaged", ref.step, message=f"passing over a damaged checkpoint: {reason}")
 
     def commit(self, ref: CheckpointRef, position: Position, incident: bool) -> bool:
-        """False for a snapshot from a timeline that has been abandoned since."""
+        """Adds a checkpoint to the record. Returns False if a rollback has abandoned its timeline."""
         assert self.hello
         with self._lock:
             record = self.run.record
@@ -274,7 +274,7 @@ class RunState:
         changed_nothing = not has_run or (kind in ("refused", "stopped") and not self.run.has_committed)
         changed_nothing &= reason != STOPPED_BY_HAND and self.run.record.timeline == earlier.timeline
         code = int(exit_code)
-        # A mistyped command, or a node that came late and left again, leaves the run as it was.
+        # A mistyped command, or a node that joined late and left again, must not change the run's status.
         if changed_nothing and earlier.status != "running":
             status, reason, code = earlier.status, earlier.reason, earlier.exit_code
         with self._lock:
@@ -283,7 +283,7 @@ class RunState:
             )
 
     def _comparable(self) -> list[CheckpointRef]:
-        """The whole checkpoints, without scores of another figure than the one that is ranked now."""
+        """The undamaged checkpoints, with their scores cleared if the ranking metric has changed."""
         was, now = self.run.record.ranking, self.hello and self.hello.ranking
         if was and now and was.metric != now.metric:
             return [replace(ref, scores=(None, None)) for ref in self.whole_checkpoints]

@@ -1,4 +1,4 @@
-"""Admits one snapshot at a time: checks that the shares agree, has them uploaded, and commits."""
+"""Handles one snapshot at a time: compares the shares' checksums, has them uploaded, and commits."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -21,10 +21,10 @@ class _PendingCheckpoint(Generic[Node]):
     folder: str
     share: Share
     started: float
-    # The nodes that are still uploading, each with its failures since `proven_at`.
+    # The nodes that are still uploading, each with its number of failures since `proven_at`.
     uploading: dict[Node, int]
     files: dict[str, FileEntry] = field(default_factory=dict)
-    # When a node first got its files in, which proves that storage works.
+    # When the first node finished uploading files, which proves that storage works.
     proven_at: float | None = None
 
 
@@ -91,7 +91,7 @@ class Snapshots(Generic[Node]):
             self.last_step, self.last_time = pending.share.position.step, pending.started
 
     def lose(self, node: Node) -> bool:
-        """True if the upload is lost with the node's files. The next plan has the ranks take another."""
+        """Drops a lost node's shares. True if that cancels the upload, so a new snapshot is needed."""
         if any(rank.node is node for rank in self._shares):
             self._shares.clear()
         pending = self._pending
@@ -104,15 +104,15 @@ class Snapshots(Generic[Node]):
         return True
 
     def cannot_write(self, patience_s: float, now: float) -> list[Node]:
-        """Nodes that have gone on failing for long after another has shown that storage works."""
+        """The nodes whose uploads keep failing long after another node's has succeeded."""
         pending = self._pending
         if not pending or pending.proven_at is None or now - pending.proven_at < patience_s:
             return []
-        # The first failure may be of a request that was made during an outage for all.
+        # One failure is not enough: its request may date from an outage that affected all nodes.
         return [node for node, failures in pending.uploading.items() if failures > 1]
 
     def start_generation(self, step: int) -> None:
-        """A share that is still missing is lost. The plan has the ranks take the snapshot again."""
+        """Discards an incomplete set of shares. The new plan has the ranks take the snapshot again."""
         self._shares.clear()
         self.last_step = min(self.last_step, step)
 

@@ -16,7 +16,7 @@ class StorageHealth:
 
     @property
     def gives_up_if_refused(self) -> bool:
-        """Before the first checkpoint nothing has been trained, so a refusal is reported at once."""
+        """Before the first checkpoint no work is at risk, so a refusal by storage is not retried."""
         return bool(self._run_state.hello and not self._run.confirmed.checkpoints)
 
     def attempt_failed(self, work: str, error: StorageError) -> None:

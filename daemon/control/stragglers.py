@@ -1,4 +1,4 @@
-"""Names the ranks that compute much more slowly than the others. Time spent waiting is not counted."""
+"""Finds the ranks that compute much more slowly than the others. Time spent waiting is not counted."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from ...ops.schema.events import Emit
 
 STEPS_IN_A_ROW = 10
 _SLOWDOWN = 1.5
-# Less than this is the noise of a busy machine.
+# A smaller delay is noise on a busy machine.
 _LEAST_DELAY_S = 0.02
 
 
@@ -16,7 +16,7 @@ class Stragglers:
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._ranks: list[tuple[str, int]] = []
-        # Steps in a row that spoke against each rank's present reputation.
+        # For each rank, the steps in a row that contradict its current status, straggler or not.
         self._streaks: dict[tuple[str, int], int] = {}
         self.slowdowns: dict[tuple[str, int], float] = {}
 

@@ -18,7 +18,7 @@ from ...storage.checkpoint.slot import sources_in
 
 
 class StartUpload(Struct, frozen=True, tag=True):
-    """Write the last shares of these ranks to `folder`."""
+    """Upload the latest shares of these local ranks to `folder`."""
 
     folder: str
     numbers: tuple[int, ...]
@@ -57,7 +57,7 @@ class Uploader:
         return not self._over.is_set()
 
     def hold(self, number: int, slot_fd: int, share: Share) -> None:
-        """The rank with this number has put a share in its slot."""
+        """Remembers the share that local rank `number` has put in its slot."""
         self._shares[number], self._folder = (slot_fd, share), ""
 
     def start(self, order: StartUpload) -> Future[None]:

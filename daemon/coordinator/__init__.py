@@ -1,1 +1,1 @@
-"""What one agent does for the whole job while it holds the term."""
+"""What the agent that is the coordinator does for the whole job."""

@@ -65,7 +65,7 @@ class Coordinator:
         self._is_elected = pool.max_nodes > 1 and not pool.endpoint
         self._events = EventLog(run.store, self.term)
         self._recorder = EventRecorder(self._events, reporter, wake)
-        # The last coordinator reported to this node more often than to storage.
+        # The last coordinator sent this node its tally more often than it stored it, so use the newer one.
         reported = reporter.job_status.progress.tally
         if reported.total_s > run.earlier_progress.tally.total_s:
             run.earlier_progress = replace(run.earlier_progress, tally=reported)
@@ -100,7 +100,7 @@ class Coordinator:
         )
         self._resignation: Future[None] | None = None
         self._failure: tuple[OutlastError, float] | None = None
-        # A node that waits for this job to end repeats its handshake, and is logged only once.
+        # A refused node may repeat its handshake, and each refusal is logged only once.
         self._refused: collections.deque[tuple[str, str]] = collections.deque(maxlen=1024)
         self._next_check = now
         self._advanced_at: float | None = None
@@ -119,7 +119,7 @@ class Coordinator:
 
     @property
     def is_over(self) -> bool:
-        """The job goes on, but under another coordinator."""
+        """Whether this term has ended. The job continues under another coordinator."""
         return self._core.state.term is TermPhase.OVER
 
     def admit(self, request: p.HandshakeRequest, entry: socket.socket | str) -> None:
@@ -138,7 +138,7 @@ class Coordinator:
         paused_s, self._advanced_at = now - (self._advanced_at or now), now
         try:
             if self._is_elected and paused_s > self._settings.timeouts.heartbeat_s:
-                # The others have given up on this node, so what it sees is out of date.
+                # The other nodes have timed this one out, so its view of the job is stale.
                 self._move_term(TermPhase.OVER)
             elif self._failure:
                 self._await_last_upload(*self._failure, now)
@@ -155,7 +155,7 @@ class Coordinator:
         self._recorder.broadcast(self._membership)
 
     def may_close(self) -> bool:
-        """Asked once this node's own ranks have left. From then on, plans are for the next coordinator."""
+        """Whether this node may exit, once its ranks have. It starts a handover if other nodes can go on."""
         own, core = self._membership.own, self._core
         if not (own and own.leaving) or core.snapshots.uploading_step is not None:
             return False
@@ -166,7 +166,7 @@ class Coordinator:
         return not core.state.is_running or system.now() >= own.waits_until
 
     def close(self, end: p.End, timeout_s: float) -> None:
-        """This node exits. The run ends with it, unless other nodes can go on."""
+        """Call it when this node exits. The run ends too, unless other nodes can go on."""
         deadline, others = system.now() + timeout_s, [m for m in self._membership.members if not m.is_own]
         if self._is_elected and not self.ending and any(not member.leaving for member in others):
             self._resign("its node is leaving")
@@ -175,7 +175,7 @@ class Coordinator:
             has_run = self._rounds.has_started or bool(self._run_state.hello)
             self._run_state.close(end.exit_code, self._monitor.step, end.reason, has_run)
         self._maintenance.progress, self._reporter.metrics.job = self._monitor.progress, None
-        # The others should find the journal written, but must hear from us before they give up on us.
+        # Write the journal before notifying the other nodes, but within their heartbeat timeout.
         self._maintenance.close(min(timeout_s, self._settings.timeouts.heartbeat_s / 2))
         self._recorder.broadcast(self._membership)
         if self.ending:
@@ -184,7 +184,7 @@ class Coordinator:
         self._maintenance.close(max(0, deadline - system.now()))
 
     def vacate(self) -> None:
-        """The term is over, and this node stays in the job."""
+        """Ends the term while this node stays in the job."""
         self._reporter.metrics.job = None
         self._maintenance.close(0)
         self._membership.close(0)
@@ -278,7 +278,7 @@ class Coordinator:
             self._consider_stepping_down(self._step_down, now)
 
     def _consider_stepping_down(self, policy: StepDownPolicy, now: float) -> None:
-        # If this loop gets stuck, its heartbeat must not keep the others from electing another.
+        # Heartbeats stop if this loop gets stuck, so that the other nodes can elect a new coordinator.
         self._maintenance.beats_until = now + self._settings.timeouts.heartbeat_s
         failing = policy.without_storage(now)
         if any(member.is_own for member in failing):
@@ -289,7 +289,7 @@ class Coordinator:
             self._lifecycle.send_aside(failing[0], now)
         elif better := policy.better_coordinator(self._monitor.is_short_of_nodes, now):
             self._resign(f"too few nodes can reach it, and enough can reach {better.name}", better.id)
-            self._run_state.set_nodes(())  # Its successor should not wait for the nodes on this side.
+            self._run_state.set_nodes(())  # The successor must not wait for this side of the partition.
             self._resignation = self._committer.journal()
             self._move_term(TermPhase.RESIGNING)
 

@@ -1,4 +1,4 @@
-"""Every rank has a pulse or an excuse, and yet none will ever move. No node can tell this alone."""
+"""Detects a job-wide deadlock: all ranks are alive but waiting, so no node reports a hang."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -9,7 +9,7 @@ Rank = TypeVar("Rank")
 
 
 def find_deadlock(stuck: Mapping[Rank, Phase]) -> tuple[Rank, str] | None:
-    """The rank to blame and what it did, given the phases of a job in which no rank has moved for long."""
+    """Returns the rank to blame and why, given each rank's phase in a job where none makes progress."""
     by_phase = {phase: rank for rank, phase in stuck.items()}
     if not by_phase.keys() <= {Phase.AWAITING_PEERS, Phase.AWAITING_PLAN, Phase.LEFT_LOOP}:
         return None

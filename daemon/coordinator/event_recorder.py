@@ -1,4 +1,4 @@
-"""Brings the job's events to storage, to this node's log, and to the other nodes'."""
+"""Sends the job's events to storage, to this node's log, and to the other nodes' logs."""
 
 import collections
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class EventRecorder:
         self._untold: collections.deque[Event] = collections.deque()
 
     def emit(self, kind: str, step: int, **details: Any) -> None:
-        """For any thread."""
+        """Any thread may call it."""
         event = new_event(kind, step, **details)
         self._log.add(event)
         self._reporter.log(event)

@@ -1,4 +1,4 @@
-"""What is done when a rank or a node fails: go on beside it, replace it, shut it out, or restart all."""
+"""Handles a failed rank or node: continue without it, replace it, shut it out, or restart all ranks."""
 
 from ...ops.ipc.messages import Fault
 from ..control import inputs
@@ -27,9 +27,9 @@ class FaultHandler:
         )
         self._failures = FailureTracker(run_state.saved_step)
         self._peer_error: tuple[RemoteRank, Fault, float] | None = None
-        # The generation of the last fault, and the ranks that were there to share its cause.
+        # The last fault's generation, and the ranks alive then, whose failures count as the same fault.
         self._last_fault: tuple[int, set[RemoteRank]] = (-1, set())
-        # Until the last term's nodes are back or lost, it is not known what a failure means.
+        # Failures are deferred until the last term's nodes have rejoined or been lost. None after that.
         self._early: list[tuple[RemoteRank, Fault]] | None = []
         # Nodes that are lost together are counted once.
         self._last_loss: tuple[int, int] | None = None
@@ -78,7 +78,7 @@ class FaultHandler:
 
     def advance(self, now: float) -> None:
         if self._peer_error and (not self._is_current(self._peer_error[0]) or self._is_being_left()):
-            self._peer_error = None  # Its cause has been found, and all ranks are restarted.
+            self._peer_error = None  # The root cause has been found, and all ranks will restart.
         if self._peer_error and now >= self._peer_error[2]:
             self._recover(*self._peer_error[:2], now)
 
@@ -86,7 +86,7 @@ class FaultHandler:
         return rank in rank.node.ranks and rank.node in self._membership.members
 
     def _is_being_left(self) -> bool:
-        """The ranks cannot go on without a node that is leaving, so their failures are no news."""
+        """Whether the ranks depend on a node that is leaving, so that their failures are expected."""
         return self._core.state.must_restart and any(member.leaving for member in self._membership.active)
 
     def _holds_the_only_state(self, failed: RemoteRank) -> bool:
@@ -101,7 +101,7 @@ class FaultHandler:
         return {rank for member in self._membership.active for rank in member.ranks if rank.is_alive}
 
     def _spare_failed(self, rank: RemoteRank, fault: Fault) -> None:
-        """This is no fault of the job, which does not depend on the node."""
+        """A spare's failure is only a warning, because the job does not depend on that node."""
         member = rank.node
         member.failed_starts += 1
         message = f"on a node that is not training, {fault.message}"
@@ -134,7 +134,7 @@ class FaultHandler:
             return self._shut_out(member, fault)
 
         wait_s = RESTART_BACKOFF.delay_s(self._failures.repeats)
-        # A replacement that cannot get as far as the loop may need its peers to start with it.
+        # A replacement that keeps failing before the loop may need its peers to start with it.
         member.failed_starts = 0 if rank in core.state.ranks else member.failed_starts + is_new
         if core.state.ranks_can_start_alone and member.failed_starts < _FAILED_STARTS_BEFORE_RESTART:
             self._rounds.replace(rank, wait_s)

@@ -1,4 +1,4 @@
-"""How the job as a whole is doing: told to every node, and watched for what no node can see alone."""
+"""Reports the job's status to every node, and detects what no node can see alone, such as a deadlock."""
 
 from msgspec.structs import replace
 
@@ -15,9 +15,9 @@ from .members import Member
 from .membership import Membership
 from .rounds import Rounds
 
-# Long enough for ranks to answer a regroup, and for their nodes to say so.
+# Long enough for ranks to answer a Regroup, and for their nodes to report that.
 _DEADLOCK_CONFIRMED_AFTER_S = 1.5
-# By what the time is being lost to.
+# The job's state, by the cause that time is being lost to.
 _STATES: dict[str | None, State] = {
     None: "training",
     "checkpoint": "training",
@@ -39,7 +39,7 @@ class JobMonitor:
         self._settings, self._run_state, self._membership = settings, run_state, membership
         self._core, self._rounds = core, rounds
         self._next_status = 0.0
-        # A successor goes on from what it was told, so to show more would make the counters fall.
+        # Metrics show only the last tally broadcast. A successor resumes from it, so counters never fall.
         self._told = run_state.goodput.tally
         self._waiting_with = 0
         self._seen_step = run_state.run.earlier_progress.step
@@ -148,7 +148,7 @@ class JobMonitor:
 
     def _track_goodput(self) -> None:
         goodput, step = self._run_state.goodput, self.step
-        # A Trainer's ranks report each step. Those of an unchanged script are only seen from outside.
+        # A Trainer's ranks report each step. An unchanged script's steps come from the nodes' status.
         is_seen = not self._rounds.uses_trainer and self._all_present and not self._core.state.must_restart
         if is_seen and step > self._seen_step:
             goodput.resume()

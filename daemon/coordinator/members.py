@@ -33,7 +33,7 @@ class Member:
         self.state = NodeState.HALTING
         self.ranks: list[RemoteRank] = []
         self.store_port = join.store_port
-        # Its place among the nodes that train. None for a spare, and for a node that is starting up.
+        # Its index among the active nodes. None for a spare, and for a node that is starting up.
         self.place: int | None = None
         self.leaving: Leaving | None = None
         self.waits_until = 0.0

@@ -15,7 +15,7 @@ from .members import Member
 
 @dataclass(frozen=True)
 class Gone:
-    """A member is off the roster."""
+    """A member has been removed, because its connection closed, timed out or was replaced."""
 
     why: str
 
@@ -24,7 +24,7 @@ class Membership:
     def __init__(self, settings: Settings, run_state: RunState, own_connection: socket.socket) -> None:
         self._settings, self._run_state = settings, run_state
         self._own_channel = MessageSocket(own_connection, FromNode)
-        # A line has no member from its knock until its Join, and again once that is dismissed.
+        # A connection maps to None until its Join arrives, and again after its member is dismissed.
         self._members: dict[MessageSocket, Member | None] = {self._own_channel: None}
         self._peers_changed = False
         self._announced: list[Member] = []
@@ -35,7 +35,7 @@ class Membership:
 
     @property
     def members(self) -> list[Member]:
-        """The seated in their order, then the others as they came."""
+        """The active members in placement order, then the others in order of arrival."""
         members = filter(None, self._members.values())
         return sorted(members, key=lambda member: (member.place is None, member.place or 0))
 
@@ -99,14 +99,14 @@ class Membership:
             self.broadcast(self.members, Peers(tuple(member.peer for member in self.members)))
 
     def dismiss(self, member: Member, last: ToNode) -> None:
-        """Its line stays until the node has read this and closed it."""
+        """Removes the member. Its connection stays open until the node has read `last` and closed it."""
         member.send(last)
         self._members[member.channel], self._peers_changed = None, True
         if not member.is_own:
             member.channel.finish_sending()
 
     def find_cuts(self) -> list[Member]:
-        """Marks the nodes that must sit out because two cannot connect, and returns those newly marked."""
+        """Marks nodes as cut off until the rest can all reach each other. Returns the newly marked ones."""
         members, quiet_s = self.members, self._settings.timeouts.heartbeat_s / 2
         by_id = {member.peer.id: member for member in members if not member.is_shut_out}
         cuts = {(one, by_id[id]) for one in by_id.values() for id in one.status.unreachable if id in by_id}

@@ -1,4 +1,4 @@
-"""Nodes that join the job, and nodes that leave it, by their own will or by the coordinator's."""
+"""Handles nodes that join the job, leave it, or are removed from it."""
 
 from ...ops.errors import ExitCode, OutlastError
 from ...storage.run.record import Peer
@@ -55,7 +55,7 @@ class NodeLifecycle:
             self._emit("warning", member, message=message)
 
     def take_over(self, now: float) -> None:
-        """Once the last term's nodes are back or lost: goes on with their ranks, if those can."""
+        """Once the last term's nodes have rejoined or been lost, keeps their ranks or restarts them."""
         for peer in self._takeover.newly_lost(now):
             self._count_as_lost(peer)
         if not self._takeover.is_over:
@@ -75,7 +75,7 @@ class NodeLifecycle:
             if any(member.leaving and not member.is_done for member in active):
                 self._core.apply(inputs.RestartNeeded())
         else:
-            self._rounds.restarts += not self._rounds.is_under_way  # They were halted for this restart.
+            self._rounds.restarts += not self._rounds.is_under_way  # The last term began this restart.
             self._rounds.restart(now)
         self._fault_handler.begin(now)
 
@@ -96,7 +96,7 @@ class NodeLifecycle:
             core.apply(inputs.RestartNeeded())
 
     def release_leaving(self, now: float) -> None:
-        """Lets a spare go at once, and a seated node when it can wait no longer."""
+        """Releases a leaving node's ranks: a spare's at once, and an active node's at its deadline."""
         core = self._core
         for member in self._membership.members:
             state = core.state
@@ -136,7 +136,7 @@ class NodeLifecycle:
                 continue
             self._fault_handler.node_lost(member.name, why, self._core.planner.step, was_training=False)
             if self._core.state.ranks_can_start_alone:
-                # Its ranks wait as a spare's do. They may hold the only state.
+                # Its ranks are kept, like a spare's, because they may hold the only copy of the state.
                 self._membership.deactivate(member)
                 self._core.apply(inputs.NodesChanged())
                 self._core.apply(inputs.Interrupt())
@@ -155,7 +155,7 @@ class NodeLifecycle:
         self._fault_handler.go_on_without(member, now)
 
     def handle_fatal(self, member: Member, end: End, now: float) -> None:
-        """An error that no restart mends ends the job, unless it may be this node's own mistake."""
+        """Ends the job on an error that no restart can fix, or refuses the node if it may be to blame."""
         error, others = end.as_error(), [each for each in self._membership.usable if each is not member]
         assert error
         is_odd = any(each.join.arguments_digest != member.join.arguments_digest for each in others)
@@ -164,7 +164,7 @@ class NodeLifecycle:
         raise type(error)(f"on node {member.name}, {error}") if others else error
 
     def refuse_mismatches(self, now: float) -> None:
-        """If no node fits the run, it is the job that is wrong."""
+        """Refuses a node whose Hello does not match the job. If all active nodes mismatch, the job fails."""
         state, mismatches = self._core.state, self._core.admission.mismatches
         for member, error in list(mismatches.items()):
             if all(each in mismatches for each in self._membership.active) and member.is_active:
@@ -175,7 +175,7 @@ class NodeLifecycle:
     def _count_as_lost(self, peer: Peer) -> None:
         planner, saved_step = self._core.planner, self._run_state.saved_step
         step = max(planner.step, self._run_state.run.earlier_progress.step)
-        # With no survivor the step is not known, so only a checkpoint tells such losses apart.
+        # With no survivor the step is unknown, so use the last checkpoint's to recognize a repeated loss.
         if self._rounds.uses_trainer and not self._membership.active:
             step, was_training = saved_step or 0, True
         else:
@@ -190,7 +190,7 @@ class NodeLifecycle:
     def _keep_ranks_that_can_go_on(self, members: list[Member]) -> None:
         core = self._core
         able = [member for member in members if member.state is NodeState.RUNNING and member.join.can_go_on]
-        # Such ranks show that the script can start on one node while others train.
+        # These ranks prove that the script can start on one node while others train.
         if any(member.is_active or not self._rounds.is_under_way for member in able):
             core.apply(inputs.RanksMet())
             core.apply(inputs.NodesChanged())
@@ -200,7 +200,7 @@ class NodeLifecycle:
 
     def _kill_busy_ranks(self, member: Member, others_hold_state: bool) -> None:
         core, state = self._core, self._core.state
-        # Once the last save is under way, a slow rank is needed for it.
+        # During the final save every rank is needed, so only frozen ones are killed.
         is_saving = bool(state.plan and state.plan.exit_code and state.generation.ranks)
         if not is_saving:
             core.apply(inputs.Interrupt())

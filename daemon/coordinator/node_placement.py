@@ -22,7 +22,7 @@ class NodePlacement(Placement[Member]):
         return any(rank.is_done for member in self._membership.active for rank in member.ranks)
 
     def is_gathered(self, state: JobState[Member], now: float) -> bool:
-        """An active node's replacement rank is waited for, unless some node is running out of time."""
+        """Also waits for an active node's replacement ranks, unless a leaving node is out of time."""
         members = self._membership.members
         is_urgent = any(member.leaving and now >= member.waits_until for member in members)
 
@@ -53,7 +53,7 @@ class NodePlacement(Placement[Member]):
         return _ready_ranks_of(state, chosen)
 
     def choose_savers(self, holders: list[RankId[Member]]) -> list[RankId[Member]]:
-        """Only ranks that can reach each other."""
+        """Chooses only ranks that can reach each other."""
         connected = [rank for rank in holders if not rank.node.is_cut_off]
         return connected or [rank for rank in holders if rank.node is holders[0].node]
 
@@ -68,7 +68,7 @@ class NodePlacement(Placement[Member]):
 
 
 def is_complete(state: JobState[Member], member: Member) -> bool:
-    """All of the node's ranks are training, or waiting to."""
+    """Whether all of the node's ranks are training or Ready."""
     ranks = [rank for rank in member.ranks if not rank.is_done]
     return bool(ranks) and all(
         state.ranks.get(rank) or (rank in state.ranks and rank in state.generation.ranks) for rank in ranks

@@ -19,7 +19,7 @@ class OperatorCommands:
         self, run_state: RunState, membership: Membership, core: ControlCore[Member], grace_s: float
     ) -> None:
         self._run_state, self._membership, self._core, self._grace_s = run_state, membership, core, grace_s
-        # For the code after the loop to end, and then for the ranks to exit.
+        # The deadlines for the code after the loop to end, and then for the ranks to exit.
         self._script_deadline: float | None = None
         self._exit_deadline = 0.0
 

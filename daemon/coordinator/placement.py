@@ -1,4 +1,4 @@
-"""Which nodes train. These are pure functions, and each prefers the nodes that come first."""
+"""Pure functions that choose which nodes train. Each prefers the nodes that come first."""
 
 import collections
 from collections.abc import Hashable, Sequence
@@ -10,7 +10,7 @@ Node = TypeVar("Node", bound=Hashable)
 
 
 def choose(sizes: Sequence[int], pool: Pool) -> tuple[int, ...]:
-    """The indices of the nodes to seat, given each one's ranks. Empty if no choice is allowed."""
+    """The indices of the nodes to train on, given each node's rank count. Empty if no choice is allowed."""
     if not (divides := pool.world_size_divides):
         return tuple(range(min(len(sizes), pool.max_nodes))) if len(sizes) >= pool.min_nodes else ()
     # The best choice for each world size and number of nodes.
@@ -29,7 +29,7 @@ def choose(sizes: Sequence[int], pool: Pool) -> tuple[int, ...]:
 
 
 def cut_off(standing: dict[Node, int], cuts: set[tuple[Node, Node]]) -> set[Node]:
-    """Nodes to leave out, so that no cut lies between two of the rest. Those of lowest standing go first."""
+    """The nodes to leave out, lowest priority first, so that no pair in `cuts` remains."""
     left_out: set[Node] = set()
     while remaining := {frozenset(cut) for cut in cuts if left_out.isdisjoint(cut)}:
         counts = collections.Counter(node for cut in remaining for node in cut)

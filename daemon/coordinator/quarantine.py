@@ -1,4 +1,4 @@
-"""Keeps count of failures, to tell a bad node from a bad script, and a loop of faults from progress."""
+"""Counts failures, to distinguish a bad node from a bad script, and a crash loop from progress."""
 
 import collections
 
@@ -9,21 +9,21 @@ _STEPS_THAT_SHOW_PROGRESS = 20
 
 class FailureTracker:
     def __init__(self, saved_step: int | None) -> None:
-        # Faults just before the last one, since which the run has got no further.
+        # How many times in a row a fault has recurred without progress.
         self.repeats = 0
         self._recent: collections.deque[tuple[str, int]] = collections.deque(maxlen=100)
         self._step, self._saved_step = -1, saved_step
 
     def add(self, node_id: str, step: int, saved_step: int | None) -> None:
         got_further = step > self._step or saved_step != self._saved_step
-        # An unchanged script's steps count from its last start, so a lower one is no step back.
+        # An unchanged script counts steps from its last start, so a lower step can still be progress.
         got_further |= saved_step is None and step > _STEPS_THAT_SHOW_PROGRESS
         self.repeats = 0 if got_further else self.repeats + 1
         self._step, self._saved_step = step, saved_step
         self._recent.append((node_id, step))
 
     def add_concurrent(self, node_id: str) -> None:
-        """A further rank has failed together with the last. On the same node, that is one strike."""
+        """Records a rank that failed together with the last one. On the same node, they count once."""
         if self._recent and self._recent[-1][0] != node_id:
             self._recent.append((node_id, self._step))
 

@@ -1,4 +1,4 @@
-"""Decides when ranks are started: all together in a round, or a node at a time beside those that train."""
+"""Decides when ranks start: all together in a round, or one node at a time while others train."""
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from .members import Member, NodeState, RemoteRank
 from .membership import Membership
 from .node_placement import is_complete
 
-# A node that is slow to start keeps those that came with it waiting for this many last calls at most.
+# The job waits at most this many last-call periods for a slow node before it grows without it.
 _LAST_CALLS_FOR_A_SLOW_START = 5
 
 
@@ -92,7 +92,7 @@ class Rounds:
         else:
             for spare in self._membership.members:
                 if not spare.is_active:
-                    self.halt(spare)  # The loop has ended without it.
+                    self.halt(spare)  # The loop has ended without this spare.
 
     def consider_growing(self, now: float) -> None:
         core, membership = self._core, self._membership
@@ -132,7 +132,7 @@ class Rounds:
     def _start_together(self, now: float) -> None:
         usable = self._membership.usable
         chosen = self._membership.choose_from(usable)
-        # A run that is at its end needs no MIN to restore, and to run the code after its loop.
+        # A finished run may run the code after its loop with fewer nodes than the `--nnodes` minimum.
         if not chosen and self._run_state.saved_step in self._run_state.run.record.ended.values():
             chosen = usable[: self._pool.max_nodes] if usable and not self._expects_more(usable, now) else []
         if not chosen or now < self._start_at or any(member.state is not NodeState.IDLE for member in chosen):

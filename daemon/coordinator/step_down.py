@@ -1,4 +1,4 @@
-"""When an elected coordinator must leave a node out for lack of storage, or make way for another."""
+"""Decides when a node that cannot write to storage sits out, and when the coordinator resigns."""
 
 from concurrent.futures import Future
 
@@ -14,7 +14,7 @@ from .members import Member
 from .membership import Membership
 
 _HEARTBEATS_WITHOUT_STORAGE = 2
-# The first may be of requests that were made during an outage for all.
+# More than one, as the first failures may date from an outage that affected all nodes.
 _OWN_FAILURES_TO_BE_SURE = 3
 
 
@@ -36,7 +36,7 @@ class StepDownPolicy:
         self._outsiders = Outsiders(store)
         self._surveying: Future[list[Outsider]] | None = None
         self._next_survey = self._next_trial = 0.0
-        # When another node was found able to write while this one could not, and our failures until then.
+        # When another node proved able to write while this one could not, and our failure count then.
         self._proof: tuple[float, int] | None = None
         in_background(self._outsiders.clear)
 
@@ -53,7 +53,7 @@ class StepDownPolicy:
         return failing if failing and self._membership.choose_from(rest) else []
 
     def better_coordinator(self, is_short_of_nodes: bool, now: float) -> Peer | None:
-        """One that enough nodes can reach, while too few reach this one."""
+        """A node that enough nodes can reach, if too few reach this one."""
         if not is_short_of_nodes:
             self._surveying = None
         elif self._surveying and self._surveying.done():

@@ -14,7 +14,7 @@ class Takeover:
     ) -> None:
         self._places = {peer: place for place, peer in enumerate(earlier.nodes)}
         self._deadline = now + timeout_s
-        # The last coordinator has been found dead or silent already, and nobody can join a job of one node.
+        # The election showed that the last coordinator is gone. No other node can join a single-node job.
         self._dead = {
             peer for peer in earlier.nodes if peer != me and (peer == earlier.coordinator or not me.port)
         }
@@ -27,7 +27,7 @@ class Takeover:
         return not self._places
 
     def place_of(self, peer: Peer) -> int | None:
-        """For a node that has come back in time."""
+        """Marks a node as rejoined, and returns its place in the last term. None if it is not awaited."""
         return self._places.pop(peer, None)
 
     def newly_lost(self, now: float) -> list[Peer]:

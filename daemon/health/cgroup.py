@@ -17,7 +17,7 @@ class Cgroup:
         self.limit_bytes, self._limited = min(limits, key=lambda pair: pair[0], default=(None, self._own))
 
     def used_bytes(self) -> int:
-        """Less the page cache, which the kernel gives back before it kills."""
+        """Excludes the page cache, which the kernel reclaims before it kills a process."""
         stat = _table(self._limited / "memory.stat")
         if "anon" in stat:
             return stat["anon"] + stat.get("shmem", 0)

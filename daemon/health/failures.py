@@ -1,11 +1,11 @@
-"""Names the cause when a rank's process fails."""
+"""Builds the Fault for a rank whose process has failed."""
 
 from ...ops.ipc.messages import Fault
 from ...ops.ipc.rank_progress import Phase
 from ..workers.rank import Rank
 
 _BEFORE_EXCHANGE = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
-# Memory that a forward pass took is often still held here, and the peers may have finished the step.
+# An OOM here may be due to the forward pass, but peers may have finished the step, so split from the next.
 _AFTER_COMPUTING = (Phase.EXCHANGING, Phase.AWAITING_PEERS, Phase.UPDATING, Phase.LOOP_BODY)
 
 

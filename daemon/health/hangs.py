@@ -1,6 +1,6 @@
-"""Finds, from outside, the rank that has stopped making progress.
+"""Detects a hung rank from outside its process.
 
-A rank that waits on its peers keeps its pulse going, so the one without a pulse is the one that is behind.
+A rank that waits for its peers keeps advancing its `ticks`, so the one whose ticks stop is to blame.
 """
 
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class HangDetector:
         self._timers = {rank: self._timers.get(rank) or _RankTimers() for rank in ranks}
         for rank, timers in self._timers.items():
             self._update(rank, timers, elapsed)
-        # By this node's own ranks, because it may be new to a job that is far on.
+        # Judged by this node's own ranks, because the node may have just joined a long-running job.
         self._has_warmed_up |= any(rank.progress.is_warm for rank in ranks)
 
         for rank, timers in self._timers.items():
@@ -63,7 +63,7 @@ class HangDetector:
 
     @property
     def stuck(self) -> dict[int, Phase] | None:
-        """Each rank's phase, if none has moved for a whole step timeout."""
+        """Each rank's phase, if none has made progress for a whole step timeout."""
         if any(timers.without_moves_s < self._step_s for timers in self._timers.values()):
             return None
         return {rank.number: rank.progress.phase for rank in self._timers}
@@ -85,7 +85,7 @@ class HangDetector:
             case Phase.STARTING:
                 return self._start_s if uses_trainer else self._timeouts.start_s, "--start-timeout"
             case Phase.SCRIPT:
-                # Once a rank has finished, the others are writing their results.
+                # No limit once a rank has finished, because the others may be writing their results.
                 return self._timeouts.step_s if all_present and not uses_trainer else None, "--step-timeout"
             case Phase.WARMING_UP if self._has_warmed_up:
                 return self._step_s + _WARM_UP_MARGIN * self._longest_warm_up_s, "--step-timeout"
@@ -99,7 +99,7 @@ class HangDetector:
                 return self._step_s, "--step-timeout"
 
     def _blame_by_stack(self, what: str) -> tuple[Rank, Fault]:
-        """In torch's own collectives, only the stack tells a waiting rank from the one that it waits for."""
+        """In torch's own collectives, only the stack distinguishes a waiting rank from the hung one."""
         ranks = [
             rank
             for rank in self._timers

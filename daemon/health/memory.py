@@ -30,7 +30,7 @@ class MemoryMonitor:
         self._next_exact_look = -math.inf
 
     def kernel_just_killed(self, now: float) -> bool:
-        """SIGKILL alone is no evidence of an OOM. A rise in the kernel's count is, once."""
+        """Whether the kernel's OOM kill count rose recently. Each rise explains only one SIGKILL."""
         self._count_kills(now)
         recent, self._last_oom_kill = now - self._last_oom_kill < _EVIDENCE_LASTS_S, -math.inf
         return recent
@@ -47,7 +47,7 @@ class MemoryMonitor:
         )
 
     def measure(self) -> int:
-        """What the limit is held against. Any thread may ask."""
+        """The memory use that is compared with the limit. Any thread may call it."""
         is_container = self._cgroup.limit_bytes and not self._own_limit
         return self._cgroup.used_bytes() if is_container else _proportional_bytes(_family(None))
 
@@ -79,7 +79,7 @@ class MemoryMonitor:
             return self._cgroup.used_bytes()
         if ranks != self._listed_ranks or now - self._listed_at > _LIST_PROCESSES_EVERY_S:
             self._processes, self._listed_at, self._listed_ranks = _family(None), now, ranks
-        # Resident sizes are cheap to read, but count pages that forks share many times over.
+        # RSS is cheap to read but counts shared pages repeatedly, so it only decides whether to read PSS.
         resident = 0
         for process in self._processes:
             with contextlib.suppress(psutil.Error):

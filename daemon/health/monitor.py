@@ -1,4 +1,4 @@
-"""Tells whether one of this node's ranks has failed, and why."""
+"""Detects whether one of this node's ranks has failed, and why."""
 
 import time
 
@@ -11,7 +11,7 @@ from . import failures
 from .hangs import HangDetector
 from .memory import MemoryMonitor
 
-# A signal to every process reaches the ranks and the agent at nearly the same time.
+# A rank's signal counts as a crash only after this delay, in case the agent gets the same signal.
 _SIGNAL_SKEW_S = 0.5
 
 
@@ -38,7 +38,7 @@ class HealthMonitor:
         self._signalled_at = {
             rank: self._signalled_at.get(rank, now) for rank in active if rank.progress.signal
         }
-        # A rank that is on its way out still holds its memory.
+        # Skip the memory check while a rank is exiting, because it still holds its memory.
         nobody_leaving = all(
             rank.is_active or rank.exit_code is not None for rank in self._node.ranks.values()
         )

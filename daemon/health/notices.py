@@ -1,4 +1,4 @@
-"""Asks a cloud's metadata service whether this machine is about to be taken away."""
+"""Polls a cloud's metadata service for notice that this machine is about to be preempted."""
 
 import http.client
 import time
@@ -66,7 +66,7 @@ class _Aws(_Cloud):
                 "/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}, "PUT"
             )
         except (OSError, ValueError):
-            return {}  # A hop limit of 1 keeps the token from a container, which may still use IMDSv1.
+            return {}  # With a hop limit of 1 a container gets no token, so fall back to IMDSv1.
         return {"X-aws-ec2-metadata-token": token.decode().strip()}
 
 

@@ -1,4 +1,4 @@
-"""Tells a rank's own failure from one that another rank's failure caused."""
+"""Distinguishes a rank's own failure from one that another rank's failure caused."""
 
 import re
 
@@ -12,7 +12,7 @@ _WAITING_FRAME = re.compile(r'File "[^"]*/torch/(distributed|autograd|nn/paralle
 
 
 def blames_a_peer(fault: Fault) -> bool:
-    """A collective that failed or never ended was most likely broken by another rank's failure."""
+    """Whether the fault is a failed or hung collective, most likely caused by another rank's failure."""
     if fault.kind == "hang":
         return is_waiting(fault.stack)
     return fault.kind == "crash" and bool(_PEER_ERROR.search(fault.message))

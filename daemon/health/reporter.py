@@ -1,4 +1,4 @@
-"""Tells the world how the run is doing, as this node sees it: logs, metrics and health."""
+"""Publishes this node's view of the run as logs, metrics and health checks."""
 
 import collections
 import math
@@ -45,7 +45,7 @@ class Reporter:
         serve(listener, registry, checks)
 
     def note(self, kind: str, **details: Any) -> None:
-        """An event of this node alone."""
+        """Emits an event that concerns only this node."""
         event = new_event(kind, self.job_status.progress.step, node=self._node.name, **details)
         self.unstored.append(event)
         self.log(event)

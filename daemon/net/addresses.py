@@ -69,7 +69,7 @@ def is_loopback(address: str) -> bool:
 
 
 def names_loopback(host: str) -> bool:
-    """As typed. Debian resolves a machine's own name to loopback too, but that is not what its user means."""
+    """Does not resolve `host`: Debian maps a machine's own name to loopback, which no user means by it."""
     with contextlib.suppress(ValueError):
         return is_loopback(host)
     return host == "localhost"
@@ -84,7 +84,7 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def _addresses() -> dict[str, list[str]]:
-    """By interface that is up, with IPv4 first, and none that holds on one link only."""
+    """The addresses of each interface that is up, IPv4 first, without link-local IPv6 ones."""
     stats = psutil.net_if_stats()
     return {
         name: [

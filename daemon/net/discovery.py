@@ -39,7 +39,7 @@ class LeaderDiscovery(ABC):
 
     @abstractmethod
     def find(self, must_write_first: bool) -> Run | socket.socket:
-        """The run if this node is to coordinate, and else a connection to the node that does."""
+        """Returns the run if this node is to coordinate, or else a connection to the coordinator."""
 
 
 class JournalDiscovery(LeaderDiscovery):
@@ -130,7 +130,7 @@ class FixedDiscovery(LeaderDiscovery):
         is_here = host == socket.gethostname() or bool(address and addresses.is_local(address))
         if not (is_here if is_host is None else is_host):
             return None
-        # The name may lead other machines to any of this one's addresses, or through a NAT.
+        # Listen on all addresses: for other machines, the name may resolve to any of them, or to a NAT.
         anywhere = "::" if ":" in (address or self._me.host) else "0.0.0.0"
         try:
             return listen(

@@ -1,4 +1,4 @@
-"""Where other agents knock. Every node of a job has one, because any node may become the coordinator."""
+"""The handshake between agents. Every node runs the server, as any node may become the coordinator."""
 
 import contextlib
 import socket
@@ -34,7 +34,7 @@ class HandshakeServer:
         self._listeners.append(listener)
 
     def answer(self, term: int | None, now: float) -> Iterator[tuple[HandshakeRequest, socket.socket | str]]:
-        """Yields each knock for `term`, the one that this node holds, with its connection or its refusal."""
+        """Yields each request for `term`, which this node holds, with its connection or why it is refused."""
         for listener in self._listeners:
             with contextlib.suppress(OSError):
                 while len(self._waiting) < _MAX_WAITING:
@@ -44,7 +44,7 @@ class HandshakeServer:
         for channel, (since, request) in list(self._waiting.items()):
             request = next(iter(channel.receive()), request)
             self._waiting[channel] = (since, request)
-            # A knock for a term that this node has only just won waits until it has taken office.
+            # A request for a term that this node has just won waits until its Coordinator exists.
             answer = self._answer_to(request, term) if request and channel.is_open else None
             if not answer and channel.is_open and now - since < _PATIENCE_S:
                 continue
@@ -75,7 +75,7 @@ class HandshakeServer:
 def handshake(
     address: tuple[str, int], request: HandshakeRequest, timeout_s: float
 ) -> socket.socket | HandshakeFailure:
-    """Raises Occupied if the job refuses this node."""
+    """Connects to the coordinator. Raises RunInUse if the job refuses this node."""
     try:
         with contextlib.ExitStack() as unless_let_in:
             connection = unless_let_in.enter_context(system.connect(address, timeout_s))

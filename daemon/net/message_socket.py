@@ -42,7 +42,7 @@ class MessageSocket:
             self._flush()
 
     def receive(self) -> list[Any]:
-        """What came before the line closed is still returned."""
+        """Returns the messages that have arrived, including those from before the connection closed."""
         messages: list[Any] = []
         now = system.now()
         self.silent_s += min(now - self._listened_at, LONGEST_CREDITED_S)

@@ -13,7 +13,7 @@ from ...storage.backends.store import StorageError
 T = TypeVar("T")
 
 _BACKOFF = Backoff(1, 1)
-# A refusal is most often a mistake, but on a fresh node the credentials may not be ready yet.
+# A refusal by storage is usually a mistake, but on a new node the credentials may not be ready yet.
 _REFUSAL_TIMEOUT_S = 60
 
 

@@ -1,4 +1,4 @@
-"""Everything that an agent and the coordinator say to each other. Ranks go by their number on the node."""
+"""The messages between an agent and the coordinator. A rank is identified by `number`, its local rank."""
 
 from typing import Annotated, Any
 
@@ -16,7 +16,7 @@ MAX_HANDSHAKE_BYTES = 64 * 1024
 
 
 class HandshakeRequest(Struct, frozen=True, tag="Knock"):
-    """The first message on a connection. It and its answer stay the same in every version."""
+    """The first message on a connection. It and HandshakeReply must not change between versions."""
 
     name: str
     # The node and term that the journal names. Empty and 0 for a coordinator at a fixed address.
@@ -32,7 +32,7 @@ class HandshakeReply(Struct, frozen=True, tag="Answer"):
 
 
 class Join(Struct, frozen=True, tag=True, kw_only=True):
-    """Followed by what the node's ranks last said, if they have lived through a change of coordinator."""
+    """A node's first message. If its ranks outlived the last coordinator, their last messages follow."""
 
     peer: Peer
     ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
@@ -43,13 +43,13 @@ class Join(Struct, frozen=True, tag=True, kw_only=True):
     restarts: int
     step: int
     has_ranks: bool
-    # Its ranks can meet any peers, and not only those that they were started with.
+    # Its ranks can form a group with any peers, not only those that they were started with.
     can_go_on: bool
     has_left_loop: bool
 
 
 class Idle(Struct, frozen=True, tag=True):
-    """The node has no rank, and a new store."""
+    """The node runs no ranks, and has opened a new rendezvous store."""
 
     store_port: int
 
@@ -74,7 +74,7 @@ class Done(Struct, frozen=True, tag=True):
 class Leaving(Struct, frozen=True, tag=True, kw_only=True):
     exit_code: ExitCode
     reason: str
-    # The step that its ranks are in, and how long it can wait for its peers.
+    # The step that the node's ranks are in, and how long the node can wait for its peers.
     step: int
     patience_s: float
     # Its ranks had all exited with 0 before the signal.
@@ -86,7 +86,7 @@ class Leaving(Struct, frozen=True, tag=True, kw_only=True):
 class NodeStatus(Struct, frozen=True, tag=True, kw_only=True):
     # Optimizer steps, for a script without a Trainer.
     step: int = 0
-    # Each rank's phase, if none has moved for a whole step timeout.
+    # Each rank's phase, if none has made progress for a whole step timeout.
     stuck: dict[int, Phase] | None = None
     frozen: tuple[int, ...] = ()
     # The ids of the nodes that it cannot connect to.
@@ -100,7 +100,7 @@ class LogEvent(Struct, frozen=True, tag=True):
 
 
 class End(Struct, frozen=True, tag=True):
-    """Why a node is to exit. From a node, it is an error that no restart can mend."""
+    """Why a node must exit. When a node sends it, it is an error that no restart can fix."""
 
     exit_code: ExitCode
     reason: str = ""
@@ -125,13 +125,13 @@ class Peers(Struct, frozen=True, tag=True):
 
 
 class JobStatus(Struct, frozen=True, tag=True, kw_only=True):
-    """How the job is doing. It is also the coordinator's sign of life."""
+    """The job's progress. It also shows the nodes that the coordinator is alive."""
 
     progress: Progress = Progress()
     uses_trainer: bool = False
     # No rank has failed or finished.
     all_present: bool = False
-    # The job is, and the node that gets this takes part.
+    # The job is training, and the receiving node takes part.
     is_training: bool = False
 
 
@@ -156,13 +156,13 @@ class Kill(Struct, frozen=True, tag=True):
 
 
 class Halt(Struct, frozen=True, tag=True):
-    """End all ranks, and say Idle."""
+    """End all ranks, and reply with Idle."""
 
     for_good: bool = False
 
 
 class WindDown(Struct, frozen=True, tag=True):
-    """The run is being stopped. Ranks that are in no loop get SIGTERM."""
+    """The run is being stopped. Ranks outside a training loop get SIGTERM."""
 
 
 class SendToRank(Struct, frozen=True, tag=True):
@@ -178,7 +178,7 @@ class ReportHang(Struct, frozen=True, tag=True):
 
 
 class TryStorage(Struct, frozen=True, tag=True):
-    """The coordinator cannot write, and would like to know whether it is alone in that."""
+    """Asks a node to test storage, so the coordinator can learn whether only its own writes fail."""
 
 
 class StorageWorks(Struct, frozen=True, tag=True):
@@ -186,7 +186,7 @@ class StorageWorks(Struct, frozen=True, tag=True):
 
 
 class SitOut(Struct, frozen=True, tag=True):
-    """Only this node's uploads fail. It may come back when it can write again."""
+    """Only this node's uploads fail, so it is dismissed. It may rejoin once it can write again."""
 
 
 FromNode = (

@@ -25,11 +25,11 @@ class Reachability:
         self._is_suspicious = False
 
     def suspect(self) -> None:
-        """A collective has failed."""
+        """Call it when a collective has failed, to have all peers probed at once."""
         self._is_suspicious, self._next_try = True, 0
 
     def look(self, moves: int, now: float) -> None:
-        """`moves` changes whenever a rank gets further. While they do, the network is not in doubt."""
+        """`moves` changes whenever a rank makes progress. While it does, reachable peers are not probed."""
         if moves != self._moves:
             self._moves, self._moved_at = moves, now
         if self._trying and self._trying.done():
@@ -46,7 +46,7 @@ class Reachability:
 
     def _try(self, peers: list[Peer]) -> frozenset[str]:
         failed = failures_to_connect(peers, self._timeout_s)
-        # A node that has just died refuses too, and the coordinator should hear of that first.
+        # A node that has just died also refuses. Retry later, so the coordinator learns of its death first.
         if quick := [peer for peer, code in failed.items() if code != errno.ETIMEDOUT]:
             system.sleep(_SECOND_TRY_AFTER_S)
             slow = failed.keys() - quick
@@ -55,7 +55,7 @@ class Reachability:
 
 
 def failures_to_connect(peers: Iterable[Peer], timeout_s: float) -> dict[Peer, int]:
-    """Tries all at once, and returns the error number of each that failed."""
+    """Connects to all peers at once, and returns the errno of each that failed."""
     failed: dict[Peer, int] = {}
     pending: dict[int, tuple[Peer, socket.socket]] = {}
     poller, deadline = select.poll(), system.now() + timeout_s

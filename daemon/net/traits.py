@@ -36,7 +36,7 @@ def digest(value: object) -> str:
 
 
 def _checksum_of(command: Command) -> str | None:
-    """Of the file that is run, but not of what it imports."""
+    """The checksum of the file that is run, without what it imports."""
     with contextlib.suppress(OSError):
         if path := _module_file(command.target) if command.kind == "module" else _script_file(command):
             return xxhash.xxh3_64_hexdigest(Path(path).read_bytes())
@@ -50,7 +50,7 @@ def _script_file(command: Command) -> str | None:
 
 
 def _module_file(name: str) -> str | None:
-    # Not importlib.util.find_spec, which would run the packages above it.
+    # Not importlib.util.find_spec, which would import the parent packages.
     find, folders = importlib.machinery.PathFinder.find_spec, [os.getcwd(), *sys.path]
     for part in (*name.split("."), "__main__"):
         spec = find(part, folders)

@@ -1,4 +1,4 @@
-"""The first code in a rank: it runs the user's script, and tells the agent how that failed."""
+"""The first code in a rank: it runs the user's script, and reports any exception to the agent."""
 
 import contextlib
 import faulthandler
@@ -18,7 +18,7 @@ from ...ops.schema.events import clean_text
 from ..settings import Command
 from .optimizers import watch_optimizers
 
-# Not SIGUSR1 or SIGUSR2, which schedulers and scripts use for their own ends.
+# Not SIGUSR1 or SIGUSR2, which schedulers and scripts use themselves.
 STACK_SIGNAL = signal.SIGRTMIN + 9
 
 
@@ -41,7 +41,7 @@ def run_script(command: Command, count_steps: bool) -> None:
     faulthandler.register(STACK_SIGNAL, tied.stack_fd)
     os.write(tied.stack_fd, b"\n")  # Shows the agent that the signal is safe to send.
     for stream in (sys.stdout, sys.stderr):
-        # Whole lines, so that ranks do not write into the middle of each other's.
+        # Write whole lines, so that the output of different ranks does not mix within a line.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[attr-defined]
     if count_steps or DRILL_VARIABLE in os.environ:
         watch_optimizers(tied.progress)
@@ -62,7 +62,7 @@ def run_script(command: Command, count_steps: bool) -> None:
             raise
         crashed = _describe(error)
         with contextlib.suppress(Exception):
-            # The script's own hook, such as an error tracker's, is owed a call. torch's only adds a prefix.
+            # Call the script's own hook, such as an error tracker's, but not torch's, which adds a prefix.
             if sys.excepthook is not hook and not sys.excepthook.__module__.startswith("torch."):
                 sys.excepthook(type(error), error, error.__traceback__)
             elif crashed.exit_code is None:
@@ -73,9 +73,9 @@ def run_script(command: Command, count_steps: bool) -> None:
 
 
 def _run_as_main(command: Command) -> None:
-    """The script's globals must live until the interpreter exits, as they do under `python`.
+    """Keeps the script's globals alive until the interpreter exits, as `python` does.
 
-    Freed sooner, a DDP model joins gloo's threads while it holds the GIL, which they may be waiting for.
+    A DDP model that is freed sooner joins gloo's threads while it holds the GIL, which can deadlock.
     """
     if command.kind == "module":
         scope = runpy.run_module(command.target, run_name="__main__", alter_sys=True)

@@ -1,7 +1,7 @@
 """A process that imports torch once, and forks a rank from that state in milliseconds.
 
-It only imports: a child of a process that has run a threaded op or touched CUDA would hang. It also reaps
-whatever the ranks leave behind, and kills everything below it when the agent is gone.
+It runs no torch code, because a fork of a process that has used a threaded op or CUDA would hang. It also
+reaps the processes that ranks leave behind, and kills all its descendants when the agent is gone.
 """
 
 import importlib
@@ -34,11 +34,11 @@ class Setup(msgspec.Struct):
 
 
 class Launch(msgspec.Struct):
-    """Comes with descriptors: the tether's four, then the lifeline, stdout and stderr."""
+    """Sent with file descriptors: the AgentChannel's four, then the parent pipe, stdout and stderr."""
 
     local_rank: int
     environment: dict[str, str]
-    # In place of the user's.
+    # Run instead of the user's command, if set.
     command: Command | None = None
 
 
@@ -80,7 +80,7 @@ def main() -> None:
 
 
 def _preload(setup: Setup) -> Loaded:
-    # With this, a module that asks whether CUDA is available does not start the driver.
+    # With this set, torch.cuda.is_available() in a preloaded module does not initialize CUDA.
     was = os.environ.get(_NVML_CHECK)
     os.environ[_NVML_CHECK] = "1"
     for name in setup.preload:
@@ -112,7 +112,7 @@ def _serve(agent: socket.socket) -> tuple[Launch, list[int]] | None:
             packet, fds, _, _ = socket.recv_fds(agent, MAX_PACKET_BYTES, 16)
             if not packet:
                 return None
-            # Held back until the child has its default handlers, so that an early one is not lost.
+            # Block these until the child has its default handlers, so that an early signal is not lost.
             signal.pthread_sigmask(signal.SIG_BLOCK, _SHIELDED)
             if (pid := os.fork()) == 0:
                 signal.set_wakeup_fd(-1)
@@ -159,7 +159,7 @@ def _become_rank(setup: Setup, launch: Launch, fds: list[int], warm: bool) -> No
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         argv = cold_command(command, setup.count_steps)
         os.execvp(argv[0], argv)
-    # Forked ranks would all draw the same numbers. Python's own generator sees to this itself.
+    # Reseed, or forked ranks would all draw the same numbers. Python's `random` reseeds itself.
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()

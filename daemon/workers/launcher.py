@@ -49,7 +49,7 @@ class Launcher:
         self._not_ours = {child.pid for child in psutil.Process().children()}
         self._exits: dict[int, int] = {}
         self._forked: set[int] = set()
-        # Ranks whose server died. They are our own children now.
+        # Ranks whose fork server died, and which became the agent's own children.
         self._adopted: set[int] = set()
         self._start_server()
 
@@ -69,7 +69,7 @@ class Launcher:
                 raise OutlastError("importing the preloaded modules took longer than --start-timeout.")
 
     def launch(self, launch: Launch, fds: list[int]) -> int | None:
-        """None if the server was lost on the way. The descriptors must then not be used again."""
+        """Returns the pid, or None if the fork server died. The descriptors must then not be reused."""
         self.wait_until_loaded(lambda: False)
         try:
             socket.send_fds(self._socket, [msgspec.msgpack.encode(launch)], fds)
@@ -153,12 +153,12 @@ class Launcher:
                 reaped, status = (
                     pid,
                     int(signal.SIGKILL),
-                )  # The server reaped it, and died before it could say.
+                )  # The server reaped it, and died before reporting that.
             if reaped:
                 self._adopted.remove(pid)
                 self._exits[pid] = os.waitstatus_to_exitcode(status)
                 clear_children(lambda child: self._is_stray(child) and child.pid not in self._adopted)
-        # As PID 1, or as a subreaper, we inherit zombies. Those in our own session have an owner.
+        # Reap zombies inherited as PID 1 or a subreaper. Those in our session are reaped by their starter.
         with contextlib.suppress(ChildProcessError, ProcessLookupError):
             ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             known = {self._server.pid, *self._adopted, *self._forked}

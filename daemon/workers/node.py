@@ -43,7 +43,7 @@ class Node:
         # The address of this node's own rendezvous store.
         self.store: tuple[str, int] = ("", 0)
         self._launcher, self._output = launcher, output
-        # They outlive the ranks, so that a rank's death does not stop an upload.
+        # The slots outlive the ranks, so that a rank's death does not stop an upload.
         self._slots = [new_slot() for _ in range(size)]
         self._environments: dict[int, dict[str, str]] = {}
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -71,7 +71,7 @@ class Node:
     def check_devices(
         self, min_gpus: int, timeout_s: float | None, should_stop: Callable[[], bool]
     ) -> str | None:
-        """Says so if a device is missing from the driver, hangs, or computes wrongly."""
+        """Returns the problem if a device is missing, hangs or computes wrongly, and otherwise None."""
         if should_stop():
             return None
         timeout_s = timeout_s or DEVICE_CHECK_TIMEOUT_S
@@ -98,7 +98,7 @@ class Node:
     def poll(
         self, timeout_s: float, others: list[socket.socket | MessageSocket]
     ) -> Iterator[tuple[Rank, FromRank | Exit]]:
-        """A rank's last messages come before its exit. News on `others` ends the wait too."""
+        """Yields each rank's messages, and then its exit. Activity on `others` also ends the wait."""
         poller = select.poll()
         listening = [rank for rank in self.ranks.values() if rank.channel.is_open]
         now = time.monotonic()
@@ -137,7 +137,7 @@ class Node:
             "TORCHELASTIC_ERROR_FILE": str(error_file),
         }
         if is_late:
-            # The store that its first peers met in may have gone with its node.
+            # Use this node's store, because the original one may have been lost with its node.
             environment |= {
                 LAZY_GLOO_VARIABLE: "1",
                 "MASTER_ADDR": self.store[0],

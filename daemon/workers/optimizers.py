@@ -1,4 +1,4 @@
-"""Follows an unchanged script by its optimizers' steps, the one sign of progress that it gives."""
+"""Tracks an unchanged script's progress through its optimizers' steps."""
 
 import os
 from typing import Any
@@ -10,7 +10,7 @@ from ...ops.ipc.rank_progress import Phase, RankProgress
 def watch_optimizers(progress: RankProgress) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    # By id, in the order of their first steps.
+    # Each optimizer's index by its id(), in the order of their first steps.
     numbers: dict[int, int] = {}
 
     def on_step(optimizer: Any, *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Linux's means of making sure that no process outlives the one that is responsible for it."""
+"""Linux mechanisms that keep a process from outliving the one that is responsible for it."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,7 @@ def die_with_parent() -> None:
 
 
 def die_with(parent_pipe_fd: int) -> None:
-    """Has the kernel kill our process group when the pipe's writer is gone. It works on a frozen one too."""
+    """Has the kernel kill our process group, even a frozen one, when the pipe's writer is gone."""
     fcntl.fcntl(parent_pipe_fd, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(parent_pipe_fd, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(parent_pipe_fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
@@ -47,7 +47,7 @@ def kill_children(chosen: Callable[[psutil.Process], bool]) -> list[psutil.Proce
 
 
 def clear_children(chosen: Callable[[psutil.Process], bool]) -> None:
-    """Goes on until none is left, since a killed one may just have forked."""
+    """Repeats `kill_children` until none is left, since a killed process may just have forked."""
     while killed := kill_children(chosen):
         _, stuck = psutil.wait_procs(killed, timeout=10)
         if stuck:

@@ -53,7 +53,7 @@ class Output:
         return folder
 
     def drain(self, give_up: Callable[[], bool]) -> None:
-        """Once the ranks are gone, waits for the console's reader to take all that is on its way."""
+        """Once the ranks are gone, waits until their remaining output has been written to the console."""
         for relay in self._relays:
             while relay.is_alive() and not give_up():
                 relay.join(_POLL_S)
@@ -79,7 +79,7 @@ class Output:
             return os.open(os.devnull, os.O_WRONLY)
         if is_file(stream):
             return os.dup(stream)
-        # Anything else can be closed from the far end, and then the script's next print would raise.
+        # Relay a pipe or terminal: its reader may close it, and the script's next print would raise.
         if not os.isatty(stream):
             return self._relay(os.pipe(), stream)
         ours, theirs = os.openpty()  # So that the script still shows its colours.
@@ -102,7 +102,7 @@ class Output:
                     for line in data.splitlines(keepends=True):
                         lines.append(prefix * at_line_start + line)
                         at_line_start = line.endswith(b"\n")
-                    # A slow reader slows the rank, as it would without us, but must not keep it from saving.
+                    # Wait for a slow reader, except while stopping: the rank must be able to save.
                     while not self._is_stopping() and not self._terminal.outlet(stream).wait_for_room(
                         _POLL_S
                     ):
@@ -119,7 +119,7 @@ def _whole_lines(source: BinaryIO) -> Iterator[bytes]:
     """Holds back an unfinished line for a moment, so that another rank's does not land inside it."""
     poller, held = select.poll(), b""
     poller.register(source, select.POLLIN)
-    with contextlib.suppress(OSError):  # How a pseudo-terminal reports its end.
+    with contextlib.suppress(OSError):  # A pseudo-terminal raises OSError instead of returning EOF.
         while data := source.read(_CHUNK_BYTES):
             held += data
             end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1

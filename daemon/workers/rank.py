@@ -14,7 +14,7 @@ from ..net.message_socket import MessageSocket
 from .bootstrap import STACK_SIGNAL
 from .tracked_rank import TrackedRank
 
-# Waking the agent for each of a tiny model's steps would cost a fifth of them.
+# Fast steps are read in batches: waking the agent for each would slow a tiny model by a fifth.
 _READ_PAUSE_S = 0.025
 _STACK_TIMEOUT_S = 1.0
 _MAX_STACK_BYTES = 256 * 1024
@@ -26,7 +26,7 @@ class Rank(TrackedRank):
 
     def __init__(self, number: int, in_world: int, slot_fd: int, is_late: bool) -> None:
         super().__init__(number, in_world, slot_fd, is_late)
-        # Its messages can wait until then to be read.
+        # Until `read_after`, the rank's messages do not wake the agent.
         self.read_after = self._stepped_at = 0.0
         ours, self._their_channel = socket.socketpair()
         self.channel = MessageSocket(ours, FromRank)
@@ -62,7 +62,7 @@ class Rank(TrackedRank):
     def receive(self) -> list[FromRank]:
         messages = self.channel.receive()
         if self.channel.is_garbled:
-            self.signal(signal.SIGKILL)  # Something in it wrote to our descriptor, so it cannot be trusted.
+            self.signal(signal.SIGKILL)  # The rank wrote garbage to the agent's socket.
         if messages:
             now, has_stepped = time.monotonic(), isinstance(messages[-1], StepDone)
             is_quick = has_stepped and now - self._stepped_at < _READ_PAUSE_S * len(messages) / 2
@@ -70,7 +70,7 @@ class Rank(TrackedRank):
         return messages
 
     def signal(self, number: int) -> None:
-        """To its whole process group."""
+        """Signals the rank's whole process group."""
         if self.exit_code is None:
             with contextlib.suppress(ProcessLookupError):
                 try:
@@ -85,7 +85,7 @@ class Rank(TrackedRank):
             return False
 
     def stack(self) -> str:
-        """Works on a blocked main thread too. A stopped rank is woken for it."""
+        """The stacks of the rank's threads, even if it is blocked. A stopped rank gets SIGCONT first."""
         start = size = os.fstat(self._stack_fd).st_size
         if not start or self.exit_code is not None:
             return ""
@@ -97,7 +97,7 @@ class Rank(TrackedRank):
             time.sleep(0.02)
             earlier, size = size, os.fstat(self._stack_fd).st_size
             dump = os.pread(self._stack_fd, _MAX_STACK_BYTES, start)
-            # It is written in many pieces, and the main thread comes last.
+            # The dump is written in many pieces, and the main thread comes last.
             if earlier == size and dump.endswith(_OUTERMOST_FRAMES):
                 break
         return dump.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""What an agent remembers of one rank, so that it can tell a new coordinator."""
+"""What an agent remembers of one rank, so that it can report it to a new coordinator."""
 
 from ...ops.ipc.messages import FromRank, Hello, Plan, Ready, ToRank
 from ..net.protocol import End, Failed
@@ -6,14 +6,14 @@ from ..net.protocol import End, Failed
 
 class TrackedRank:
     def __init__(self, number: int, in_world: int, slot_fd: int, is_late: bool) -> None:
-        # Its number on this node never changes. Its rank in the world can, with each generation.
+        # `number` is the local rank. `in_world` is the global rank, which can change with each generation.
         self.number, self.in_world, self.slot_fd = number, in_world, slot_fd
-        # It was started without its peers.
+        # The rank was started after its peers, and not together with them.
         self.is_late = is_late
         self.exit_code: int | None = None
-        # Its failure has been reported, or it was told to go, so its exit is not reported.
+        # The rank's failure has been reported, or it was told to exit, so its exit is not reported.
         self.is_exit_expected = False
-        # The loop that it is in, what it waits for a plan with, and how it failed.
+        # The Hello of its current loop, its Ready while it waits for a plan, and its reported failure.
         self.hello: Hello | None = None
         self.ready: Ready | None = None
         self.failure: Failed | End | None = None

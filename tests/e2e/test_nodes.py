@@ -267,7 +267,7 @@ def test_fifty_regroups_leak_nothing(cluster):
         )
 
     def usage():
-        """Of the agents together, and of one rank. The least of several looks, as uploads come and go."""
+        """Of the agents together, and of one rank. The least of several samples, as uploads come and go."""
         looks = []
         for _ in range(6):
             job.wait_for_training(3)
@@ -281,6 +281,6 @@ def test_fifty_regroups_leak_nothing(cluster):
     change_coordinator(14)
     # Each agent pools a few connections to storage. One of anything for each term would show.
     limits = before + np.array([[10, 3, 16 * 2**20], [2, 1, 8 * 2**20]])
-    # A group whose send was queued when its peer died is freed at twice the patience.
+    # A group whose send was queued when its peer died is freed at twice the collective timeout.
     wait_until(lambda: (usage() <= limits).all(), f"usage within {limits}", timeout_s=60)
     job.finish()

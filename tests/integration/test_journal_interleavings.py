@@ -1,4 +1,4 @@
-"""Nodes that race for office, pause, die and lose replies, stepped one storage call at a time."""
+"""Nodes that race to be coordinator, pause, die and lose replies, stepped one storage call at a time."""
 
 import contextlib
 import itertools
@@ -55,7 +55,7 @@ class Ended(BaseException):
 
 
 class Writer:
-    """Stands for election, and while in office commits and prunes. As a store, it stops before each call."""
+    """Tries to be elected, and as coordinator commits and prunes. As a store, it stops before each call."""
 
     url = "memory"
 
@@ -174,7 +174,7 @@ class Interleavings(RuleBasedStateMachine):
     @precondition(lambda self: self.living)
     @rule()
     def calm_brings_one_coordinator_that_stays(self):
-        """Even across cuts, because a heartbeat that changes keeps the others from standing."""
+        """Even across cuts, because a heartbeat that changes keeps the others from taking over."""
 
         def take_even_turns(turns):
             for _ in range(turns):

@@ -1,4 +1,4 @@
-"""Strikes a job with seeded bursts of faults of every kind, and checks after each that all is well."""
+"""Injects seeded bursts of faults of every kind into a job, and checks after each that all is well."""
 
 import collections
 import contextlib
@@ -60,7 +60,7 @@ class Chaos:
         self._finish()
 
     def _burst(self):
-        """All but the first strike during a recovery."""
+        """Every fault but the first is injected during a recovery."""
         draw = self._schedule
         kinds = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(1, 4))
         kinds = [kind for n, kind in enumerate(kinds) if kind not in _NUMERICAL or n == 0]
@@ -69,7 +69,7 @@ class Chaos:
         with self._undo:
             for kind, gap_s in zip(kinds, gaps_s, strict=True):
                 self._note_processes()
-                # The faults before it may have left it nothing to strike.
+                # The faults before it may have left it no target.
                 with contextlib.suppress(IndexError, psutil.NoSuchProcess):
                     self._order(kind) if kind in _ORDERED else getattr(self, f"_{kind}")()
                     self.fired[kind] += kind != "storage_errors"

@@ -40,7 +40,7 @@ def saved_steps(url):
 
 
 def fault(what, step, rank=0, where="loss", times=1, node=None):
-    """For scripts/train.py: `what` strikes `rank` in the attempt at `step`. None stands for any."""
+    """For scripts/train.py: injects `what` into `rank` in the attempt at `step`. None means any."""
     return {"what": what, "step": step, "rank": rank, "where": where, "times": times, "node": node}
 
 

@@ -1,4 +1,4 @@
-"""Stands between one node and MinIO, to see its requests, and to hold back or fail some."""
+"""A proxy between one node and MinIO, to see its requests, and to hold back or fail some."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""Faults that a test script brings on itself. Files count the strikes, because processes do not last."""
+"""Faults that a test script injects into itself. They are counted in files, which survive a restart."""
 
 import contextlib
 import json

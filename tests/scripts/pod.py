@@ -1,4 +1,4 @@
-"""Stands alone, as a script from a ConfigMap does. It trains until the file `stop` exists."""
+"""Self-contained, as a script from a ConfigMap does. It trains until the file `stop` exists."""
 
 import json
 import os

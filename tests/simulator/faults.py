@@ -1,4 +1,4 @@
-"""The faults that a schedule is drawn from. Each returns False if it found nothing to strike."""
+"""The faults that a schedule is drawn from. Each returns False if it found no target."""
 
 import contextlib
 import functools

@@ -176,7 +176,7 @@ class Job:
         return bool(record) and record.status == "finished"
 
     def _refill(self):
-        """It keeps looking, because a rollback reopens a run that has finished."""
+        """It keeps polling, because a rollback reopens a run that has finished."""
         if len(self.agents) < self.shape.nodes:
             self.start_agent()
             self.scheduler.call_at(self.scheduler.now + 1, self._refill)

@@ -1,4 +1,4 @@
-"""Stands in for the agent's rank processes, and for the checks that look into them."""
+"""Stands in for the agent's rank processes, and for their health checks."""
 
 import collections
 import signal

@@ -7,7 +7,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 
 class Process:
-    """Its threads stand still while it or its parent is frozen, and for good once either is dead."""
+    """Its threads are paused while it or its parent is frozen, and for good once either is dead."""
 
     def __init__(self, name, parent=None):
         self.name, self.root = name, parent.root if parent else self

@@ -33,7 +33,7 @@ def _strike_at_random(job):
             fault, agent = chance.choice(FAULTS), chance.choice(agents)
             job.trace(agent.host, "FAULT", fault.__name__)
             job.fired[fault.__name__] += fault(job, agent) is not False
-        # Most strike during the recovery from the one before, and some just as it has made a decision.
+        # Most occur during the recovery from the one before, and some just as it has made a decision.
         if chance.random() < 0.3:
             job.invariants.journal_changed.wait_once(HEARTBEAT_TIMEOUT_S)
         else:

@@ -9,7 +9,7 @@ from outlast.ops.schema.tally import Tally
 
 
 class Books:
-    """An accountant with a clock that only `wait` moves."""
+    """A GoodputTracker with a clock that only `wait` moves."""
 
     def __init__(self, losing_to="startup", **tally):
         self.now = 0

@@ -1,4 +1,4 @@
-"""The hang watch's decisions, on a clock of the test's own."""
+"""The HangDetector's decisions, on a clock of the test's own."""
 
 from outlast.daemon.coordinator.deadlock import find_deadlock
 from outlast.daemon.health.hangs import HangDetector

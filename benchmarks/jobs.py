@@ -15,7 +15,7 @@ import psutil
 T = TypeVar("T")
 
 SCRIPTS = Path(__file__).parent / "scripts"
-_PATIENCE_S = 300
+_TIMEOUT_S = 300
 # What `init` does for a Trainer on the CPU. Every other script gets the same.
 _HEAP = {"MALLOC_TRIM_THRESHOLD_": str(256 * 2**20), "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20)}
 
@@ -100,7 +100,7 @@ class Job:
 
     def wait_for(self, condition: Callable[[], T], what: str) -> T:
         """It polls rarely, since it shares the cores with what it measures."""
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         while True:
             has_ended = all(node.poll() is not None for node in self.nodes)
             if result := condition():

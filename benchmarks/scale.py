@@ -34,7 +34,9 @@ class LightJob(Job):
             self._agents_started += missing
             self.wait_for(lambda: len(self.stamps("started")) == self._agents_started, "its agents")
         self.regrouped(self.size, since)
-        self.wait_for(lambda: len(Journal(open_store(self.url)).read_existing().nodes) == self.size, "seats")
+        self.wait_for(
+            lambda: len(Journal(open_store(self.url)).read_existing().nodes) == self.size, "the placement"
+        )
         time.sleep(1)
 
     def kill_one(self, coordinator: bool) -> float:

@@ -14,7 +14,7 @@ MAX_RANKS = MAX_NODES = 1024
 DEFAULT_STEP_TIMEOUT_S = 300.0
 DEFAULT_START_TIMEOUT_S = 1800.0
 # The most that a gap between two checks adds to a timer, so that a frozen agent does not time others out.
-LONGEST_CREDITED_S = 1.0
+MAX_COUNTED_GAP_S = 1.0
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,10 @@ class Agent(SimpleElasticAgent):
                 event_log_handler=settings.event_log_handler,
             )
         )
-        self._settings, self._handler, self._supervisor, self._run_url = (
-            settings,
-            rendezvous,
-            supervisor,
-            run_url,
-        )
+        self._settings = settings
+        self._handler = rendezvous
+        self._supervisor = supervisor
+        self._run_url = run_url
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         group = self._worker_group

@@ -44,15 +44,15 @@ def run_agent(settings: Settings) -> ExitCode:
     store = open_store(settings.run_url)
     warnings: list[str] = []
     host = own_address(settings.pool, warnings.append)
-    scrapes = listen_for_scrapes(settings.metrics_host, settings.metrics_port)
-    ranks_meet = listen(host, settings.master_port, "--master-port")
-    agents_meet = listen(host, 0, "--local-addr") if settings.pool.max_nodes > 1 else None
-    me = new_peer(host, agents_meet.getsockname()[1] if agents_meet else 0)
-    traits = traits_of(settings) if agents_meet else {}
+    metrics_listener = listen_for_scrapes(settings.metrics_host, settings.metrics_port)
+    store_listener = listen(host, settings.master_port, "--master-port")
+    agent_listener = listen(host, 0, "--local-addr") if settings.pool.max_nodes > 1 else None
+    me = new_peer(host, agent_listener.getsockname()[1] if agent_listener else 0)
+    traits = traits_of(settings) if agent_listener else {}
     log = Log(never_block=True)
     memory = MemoryMonitor(settings.memory_limit_bytes, Cgroup(settings.cgroup_dir))
     reporter = Reporter(me.name, log, memory.limit_bytes, memory.measure)
-    reporter.serve(scrapes)
+    reporter.serve(metrics_listener)
     signals = Signals(settings.stop_signals)
 
     def is_stopping() -> bool:
@@ -68,7 +68,7 @@ def run_agent(settings: Settings) -> ExitCode:
         launcher.close()
         raise
     signals.wake = node.wake
-    uplink = Uplink(settings, HandshakeServer(me.id, traits, agents_meet), start, reporter, node.wake)
+    uplink = Uplink(settings, HandshakeServer(me.id, traits, agent_listener), start, reporter, node.wake)
     health = HealthMonitor(settings.timeouts, node, memory)
     supervisor = Supervisor(settings, me, store, node, uplink, health, reporter, signals)
     reporter.note(
@@ -76,7 +76,7 @@ def run_agent(settings: Settings) -> ExitCode:
         url=store.url,
         ranks=settings.ranks,
         max_nodes=settings.pool.max_nodes,
-        metrics_url=f"http://{format_address(*scrapes.getsockname()[:2])}/metrics",
+        metrics_url=f"http://{format_address(*metrics_listener.getsockname()[:2])}/metrics",
         log_dir=output.folder and str(output.folder),
     )
     for warning in warnings:
@@ -96,17 +96,17 @@ def run_agent(settings: Settings) -> ExitCode:
         launcher.wait_until_loaded(is_stopping)
         if launcher.warning:
             reporter.warn(launcher.warning)
-        if (agents_meet or settings.min_gpus) and (
+        if (agent_listener or settings.min_gpus) and (
             problem := node.check_devices(settings.min_gpus, settings.timeouts.start_s, is_stopping)
         ):
-            if not (agents_meet and settings.stays_with_bad_device):
+            if not (agent_listener and settings.stays_with_bad_device):
                 raise OutlastError(f"{problem}.\n{BAD_DEVICE_ADVICE}")
             supervisor.sit_out(problem)
         if signals.first:
             while supervisor.tick() is not TickResult.DONE:
                 pass
         else:
-            Agent(settings, Rendezvous(ranks_meet, settings, supervisor), supervisor, store.url).run()
+            Agent(settings, Rendezvous(store_listener, settings, supervisor), supervisor, store.url).run()
         assert supervisor.end
         end = supervisor.end
     except OutlastError as error:
@@ -144,7 +144,7 @@ def _after(seconds: float) -> Callable[[], bool]:
 
 
 def time_left_s(supervisor: Supervisor, signals: Signals) -> float:
-    if signals.is_insistent:
+    if signals.is_forced:
         return 1
     deadline = supervisor.stopping.deadline if supervisor.stopping else math.inf
     return min(_LAST_WRITES_S, max(0.5, deadline - system.now() - _EXITING_S))

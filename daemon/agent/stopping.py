@@ -19,11 +19,11 @@ class Signals:
     def __init__(self, numbers: tuple[signal.Signals, ...]) -> None:
         self.first: signal.Signals | None = None
         self.reason = ""
-        self.is_insistent = False
+        self.is_forced = False
         self.wake: Callable[[], None] = lambda: None
         for number in numbers:
             if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup
-                signal.signal(number, self._note)
+                signal.signal(number, self._on_signal)
 
     def preempt(self, reason: str) -> None:
         """A cloud's notice counts as SIGTERM."""
@@ -35,8 +35,8 @@ class Signals:
         if self.first:
             raise SystemExit(ExitCode.for_signal(self.first))
 
-    def _note(self, number: int, _frame: object) -> None:
-        self.is_insistent |= self.first is not None and number == signal.SIGINT
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self.is_forced |= self.first is not None and number == signal.SIGINT
         self._stop(signal.Signals(number), f"the agent got {signal.Signals(number).name}")
 
     def _stop(self, number: signal.Signals, reason: str) -> None:
@@ -54,7 +54,7 @@ class Stopping:
         self._signals, self._grace_s, self._node, self._reporter = signals, grace_s, node, reporter
         self._step = max((rank.progress.step for rank in node.active if rank.hello), default=-1)
         self._was_done = all(rank.exit_code == 0 for rank in node.ranks.values())
-        self._has_given_notice = False
+        self._has_reported = False
         for rank in node.ranks.values():
             if rank.is_exit_expected:
                 node.kill(rank)
@@ -64,13 +64,13 @@ class Stopping:
                 rank.send(Regroup(self._step, self.exit_code))
         reporter.note("stopping", signal=number.name, grace_seconds=grace_s)
 
-    def notice(self) -> Leaving:
-        is_repeat, self._has_given_notice = self._has_given_notice, True
+    def leaving_message(self) -> Leaving:
+        is_repeat, self._has_reported = self._has_reported, True
         return Leaving(
             exit_code=self.exit_code,
             reason=self._signals.reason,
             step=self._step,
-            patience_s=self.deadline - self._grace_s / 2 - system.now(),
+            wait_s=self.deadline - self._grace_s / 2 - system.now(),
             was_done=self._was_done,
             is_repeat=is_repeat,
         )
@@ -84,7 +84,7 @@ class Stopping:
     def is_over(self, now: float, may_leave: Callable[[], bool]) -> bool:
         if self._node.is_empty and may_leave():
             return True
-        if self._signals.is_insistent:
+        if self._signals.is_forced:
             why = "Ctrl-C came again"
         elif now >= self.deadline - min(_CLOSING_S, self._grace_s / 4):
             why = f"{format_duration(self._grace_s)} (--shutdown-timeout) is running out"

@@ -54,7 +54,7 @@ class Supervisor:
         self._uploader = Uploader(store, uplink.send_later)
         self._reachability = Reachability(settings.timeouts.heartbeat_s)
         self._start: p.Start | None = None
-        self._next_look = self._next_status = 0.0
+        self._next_check = self._next_status = 0.0
 
     @property
     def spare_nodes(self) -> int:
@@ -73,20 +73,20 @@ class Supervisor:
 
     def tick(self) -> TickResult:
         has_messages = self._uplink.has_messages and not self._start
-        timeout_s = 0 if has_messages else max(0, self._next_look - system.now())
-        for rank, news in self._node.poll(timeout_s, self._uplink.sources):
-            self._heed_signals()
+        timeout_s = 0 if has_messages else max(0, self._next_check - system.now())
+        for rank, message in self._node.poll(timeout_s, self._uplink.sources):
+            self._handle_signals()
             if not rank.is_exit_expected:
-                self._receive(rank, news)
-        self._heed_signals()
+                self._receive(rank, message)
+        self._handle_signals()
         now = system.now()
-        if now >= self._next_look:
-            self._next_look = now + self._settings.monitor_interval_s
-            self._look(now)
+        if now >= self._next_check:
+            self._next_check = now + self._settings.monitor_interval_s
+            self._check(now)
         # A node that is leaving needs a coordinator only to have its state saved.
         self._uplink.advance(now, may_search=not self.stopping or any(r.hello for r in self._node.active))
         while not (self._start or self.end) and (order := self._uplink.next()):
-            self._obey(order, now)
+            self._handle_order(order, now)
         if self.stopping and not self.end and self.stopping.is_over(now, self._may_leave):
             self.end = p.End(self.stopping.exit_code)
         if self.end:
@@ -112,33 +112,33 @@ class Supervisor:
             and (not coordinator or coordinator.may_close())
         )
 
-    def _heed_signals(self) -> None:
+    def _handle_signals(self) -> None:
         if self._signals.first and not self.stopping:
             grace_s = self._settings.timeouts.shutdown_s
             self.stopping, self._start = Stopping(self._signals, grace_s, self._node, self._reporter), None
             if self._uplink.is_attached:
-                self._uplink.send(self.stopping.notice())
+                self._uplink.send(self.stopping.leaving_message())
 
-    def _receive(self, rank: Rank, news: FromRank | Exit) -> None:
-        match news:
+    def _receive(self, rank: Rank, message: FromRank | Exit) -> None:
+        match message:
             case Exit(code=0):
                 self._uplink.send(self._health.status(self._reachability.unreachable, bool(self.stopping)))
                 self._uplink.send(p.Done(rank.number, rank.progress.step))
             case Crashed(exit_code=int(code)):
-                self._refuse(rank, p.End(ExitCode(code), news.message))
+                self._refuse(rank, p.End(ExitCode(code), message.message))
             case Exit() | Crashed():
-                self._fail(rank, self._health.diagnose(rank, news))
+                self._fail(rank, self._health.diagnose(rank, message))
             case Hello() if error := self._join_report.unshared_storage(self.run_id):
                 self._refuse(rank, p.End.of(error))
             case _:
-                if isinstance(news, Share):
-                    self._uploader.hold(rank.number, rank.slot_fd, news)
-                elif isinstance(news, Ready) and news.fault and news.fault.kind == "peer":
+                if isinstance(message, Share):
+                    self._uploader.hold(rank.number, rank.slot_fd, message)
+                elif isinstance(message, Ready) and message.fault and message.fault.kind == "peer":
                     self._reachability.suspect()
-                elif isinstance(news, Ready) and news.fault and news.fault.kind == "oom":
-                    news = replace(news, fault=replace(news.fault, node=self._me.name))
-                rank.remember(news)
-                self._uplink.send(p.RankMessage(rank.number, news))
+                elif isinstance(message, Ready) and message.fault and message.fault.kind == "oom":
+                    message = replace(message, fault=replace(message.fault, node=self._me.name))
+                rank.remember(message)
+                self._uplink.send(p.RankMessage(rank.number, message))
 
     def _refuse(self, rank: Rank, end: p.End) -> None:
         rank.is_exit_expected, rank.failure = True, end
@@ -154,29 +154,29 @@ class Supervisor:
         rank.failure = p.Failed(rank.number, replace(fault, step=step, node=self._me.name))
         self._uplink.send(rank.failure)
 
-    def _look(self, now: float) -> None:
+    def _check(self, now: float) -> None:
         job_status = self._reporter.job_status
         self._reporter.show(is_ready=job_status.is_training and not self.stopping)
-        if not self.stopping and (failure := self._health.look(job_status, now)):
+        if not self.stopping and (failure := self._health.check(job_status, now)):
             self._fail(*failure)
-        self._reachability.look(sum(rank.progress.moves for rank in self._node.active), now)
+        self._reachability.check(sum(rank.progress.moves for rank in self._node.active), now)
         if self._uplink.coordinator or now >= self._next_status:
             self._next_status = now + self._settings.timeouts.status_s
             self._uplink.send(self._health.status(self._reachability.unreachable, bool(self.stopping)))
 
-    def _obey(self, order: p.ToNode | Attached | Detached, now: float) -> None:
+    def _handle_order(self, order: p.ToNode | Attached | Detached, now: float) -> None:
         ranks = self._node.ranks
         match order:
             case Attached():
                 for message in self._join_report.messages():
                     self._uplink.send(message)
                 if self.stopping:
-                    self._uplink.send(self.stopping.notice())
+                    self._uplink.send(self.stopping.leaving_message())
             case Detached():
                 self._uploader.cancel()
                 self._reporter.job_status = replace(self._reporter.job_status, is_training=False)
                 for rank in self._node.active:
-                    self._tell(rank, Regroup())
+                    self._send_to_rank(rank, Regroup())
             case p.Welcome():
                 self.run_id = order.run_id
             case p.Peers():
@@ -199,7 +199,7 @@ class Supervisor:
             case p.WindDown():
                 self.launches.wind_down()
             case p.SendToRank() if order.number in ranks:
-                self._tell(ranks[order.number], order.message)
+                self._send_to_rank(ranks[order.number], order.message)
             case p.ReportHang() if order.number in ranks and ranks[order.number].is_active:
                 self._fail(*blame(ranks[order.number], order.what))
             case p.StartUpload():
@@ -215,7 +215,7 @@ class Supervisor:
         probe(self._store)
         self._uplink.send_later(p.StorageWorks())
 
-    def _tell(self, rank: Rank, message: ToRank) -> None:
+    def _send_to_rank(self, rank: Rank, message: ToRank) -> None:
         if isinstance(message, Plan):
             message = replace(message, in_memory=self._uploader.in_memory(message.checkpoint))
         elif isinstance(message, Regroup) and self.stopping:

@@ -16,7 +16,7 @@ from ..coordinator.coordinator import Coordinator
 from ..health.reporter import Reporter
 from ..net.discovery import LeaderDiscovery
 from ..net.handshake import HandshakeServer
-from ..net.message_socket import HANG_UP_S, MessageSocket, hang_up
+from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefully
 from ..net.opening import retry_opening
 from ..net.protocol import End, FromNode, JobStatus, LogEvent, SitOut, ToNode
 from ..settings import Settings
@@ -84,20 +84,20 @@ class Uplink:
         self._wake()
 
     def next(self) -> ToNode | Attached | Detached | None:
-        news = self._inbox.popleft() if self._inbox else None
-        if isinstance(news, Attached):
+        message = self._inbox.popleft() if self._inbox else None
+        if isinstance(message, Attached):
             self._is_new = False
-        return news
+        return message
 
     def advance(self, now: float, may_search: bool) -> None:
         self._send_queued()
-        for request, entry in self._handshakes.answer(self.coordinator and self.coordinator.term, now):
+        for request, outcome in self._handshakes.poll(self.coordinator and self.coordinator.term, now):
             assert self.coordinator
-            self.coordinator.admit(request, entry)
+            self.coordinator.admit(request, outcome)
         if self.coordinator:
             self.coordinator.advance(now)
         if self._channel:
-            self._listen(self._channel, now)
+            self._receive(self._channel, now)
         elif self._search and self._search.done():
             search, self._search = self._search, None
             try:
@@ -121,7 +121,7 @@ class Uplink:
         if self.coordinator:
             self.coordinator.close(end, timeout_s)
         self._handshakes.close()
-        hang_up(filter(None, [self._channel]), min(timeout_s, HANG_UP_S))
+        close_gracefully(filter(None, [self._channel]), min(timeout_s, CLOSE_TIMEOUT_S))
 
     def _attach(self, found: Run | socket.socket) -> None:
         if isinstance(found, Run):
@@ -135,7 +135,7 @@ class Uplink:
         self._channel, self._must_write_first, self._is_new = MessageSocket(found, ToNode), False, True
         self._inbox.append(Attached())
 
-    def _listen(self, channel: MessageSocket, now: float) -> None:
+    def _receive(self, channel: MessageSocket, now: float) -> None:
         messages = channel.receive()
         self._inbox.extend(messages)
         self._must_write_first |= any(isinstance(message, SitOut) for message in messages)
@@ -144,11 +144,9 @@ class Uplink:
                 self._inbox.append(self.coordinator.ending)
             if not self.coordinator.is_over:
                 return
-            self._handshakes.ended_term, self._must_write_first = (
-                self.coordinator.term,
-                self.coordinator.cannot_write,
-            )
-            self.coordinator.vacate()
+            self._handshakes.ended_term = self.coordinator.term
+            self._must_write_first = self.coordinator.cannot_write
+            self.coordinator.end_term()
         elif channel.is_open and channel.silent_s < self._settings.timeouts.heartbeat_s:
             return
         channel.close()

@@ -18,8 +18,10 @@ class Admission(Generic[Node]):
         self._first: Hello | None = None
 
     def admit(self, node: Node, hello: Hello) -> bool:
-        unlike = differences(_terms(self._expected or hello), _terms(hello), "the job has {}, this node {}")
-        if error := refusal_error(unlike) if unlike else self._run_state.objection_to(hello):
+        diffs = differences(
+            _compared_fields(self._expected or hello), _compared_fields(hello), "the job has {}, this node {}"
+        )
+        if error := refusal_error(diffs) if diffs else self._run_state.mismatch_error(hello):
             self.mismatches[node] = error
             return False
         self._run_state.accept_hello(hello)
@@ -36,5 +38,5 @@ class Admission(Generic[Node]):
         self.mismatches = {}
 
 
-def _terms(hello: Hello) -> dict[str, str]:
+def _compared_fields(hello: Hello) -> dict[str, str]:
     return hello.identity | {"target": hello.target, "save_every": str(hello.save_every)}

@@ -189,7 +189,7 @@ class ControlCore(Generic[Node]):
         if self._waits_for_upload(readies, now):
             return False
         is_known = self._is_fault_known()
-        self.planner.absorb(readies, is_known)
+        self.planner.record_reports(readies, is_known)
         if not is_known:  # The network may be at fault, so give the nodes time to probe it.
             self._not_before = now + RESTART_BACKOFF.delay_s(self._run_state.run.record.budget.restarts - 1)
         self.apply(inputs.FaultsRecorded(tuple(ranks)))

@@ -48,39 +48,39 @@ class Election(Generic[Connection]):
         self._expiry_s, self._handshake = expiry_s, handshake
         self._monitor = HeartbeatMonitor(store, expiry_s / 2, clock)
         # The coordinator, if its heartbeat is alive but this node cannot reach it.
-        self.out_of_reach: Peer | None = None
+        self.unreachable_coordinator: Peer | None = None
         self._has_seen_it_running = False
         self._reached: RunRecord | None = None
 
-    def survey(self) -> None:
+    def precheck(self) -> None:
         """Raises early if this node could never join the run, and notes whether its job is running."""
         if record := Journal(self._store).read():
             check_script(self._store, record, self._rules.script, self._rules.accept_changes)
             self._has_seen_it_running = record.status == "running" and record.job == self._job
 
-    def look(self) -> Run | Connection | None:
+    def poll(self) -> Run | Connection | None:
         """Returns the run if this node has won, a connection to the coordinator, or None to try again."""
         try:
-            return self._look()
+            return self._poll()
         except StorageError:
             self._monitor.skip_gap()
             # A node that has only lost its connection can reconnect without storage.
-            if self._reached and not isinstance(answer := self._ask(self._reached), HandshakeFailure):
-                return answer
+            if self._reached and not isinstance(result := self._connect(self._reached), HandshakeFailure):
+                return result
             raise
 
-    def _look(self) -> Run | Connection | None:
+    def _poll(self) -> Run | Connection | None:
         journal = Journal(self._store)
         stored = journal.read()
         record = stored or new_record(self._rules.script)
         if stored and record.status == "running":
             self._has_seen_it_running = record.job == self._job
-            answer = self._ask(record)
-            if not isinstance(answer, HandshakeFailure):
-                self._reached, self.out_of_reach = record, None
+            result = self._connect(record)
+            if not isinstance(result, HandshakeFailure):
+                self._reached, self.unreachable_coordinator = record, None
                 self._monitor.reset()
-                return answer
-            if not self._may_stand(record, answer):
+                return result
+            if not self._may_take_over(record, result):
                 return None
         elif self._has_seen_it_running and record.status in ("finished", "stopped", "failed"):
             raise RunEnded(record)
@@ -89,33 +89,33 @@ class Election(Generic[Connection]):
             run = Run.succeed(self._store, journal, record, self._me, self._job)
         except Deposed:
             return None
-        self._has_seen_it_running, self.out_of_reach = True, None
+        self._has_seen_it_running, self.unreachable_coordinator = True, None
         return run
 
-    def _ask(self, record: RunRecord) -> Connection | HandshakeFailure:
+    def _connect(self, record: RunRecord) -> Connection | HandshakeFailure:
         if record.coordinator is None or record.coordinator.id == self._me.id:
             return HandshakeFailure.NOT_COORDINATOR
         return self._handshake(record) if record.coordinator.port else HandshakeFailure.REFUSED
 
-    def _may_stand(self, record: RunRecord, answer: HandshakeFailure) -> bool:
+    def _may_take_over(self, record: RunRecord, result: HandshakeFailure) -> bool:
         # A node of another job, or one that is not the named successor, lets the others go first.
-        gives_way = record.job not in ("", self._job) or record.successor not in ("", self._me.id)
+        defers = record.job not in ("", self._job) or record.successor not in ("", self._me.id)
         # A refusal proves nothing unless this node has connected before: it may come from a firewall.
         was_reached = self._reached is not None and self._reached.term == record.term
-        is_gone = answer is HandshakeFailure.NOT_COORDINATOR or (
-            answer is HandshakeFailure.REFUSED and was_reached
+        is_gone = result is HandshakeFailure.NOT_COORDINATOR or (
+            result is HandshakeFailure.REFUSED and was_reached
         )
-        if is_gone and not gives_way:
+        if is_gone and not defers:
             return True
         self._read_heartbeat(record)
-        if answer is HandshakeFailure.REFUSED and self._monitor.has_exited and not gives_way:
+        if result is HandshakeFailure.REFUSED and self._monitor.has_exited and not defers:
             return True
-        return self._monitor.silent_s >= self._expiry_s * (1 + 2 * gives_way)
+        return self._monitor.silent_s >= self._expiry_s * (1 + 2 * defers)
 
     def _read_heartbeat(self, record: RunRecord) -> None:
         monitor = self._monitor
         if monitor.read(record.term):
             # A single beat may come from a node that has only just resumed, so wait for a second.
-            self.out_of_reach = record.coordinator if monitor.beats > 1 else None
-            if monitor.heartbeat and self.out_of_reach and not self.out_of_reach.port:
+            self.unreachable_coordinator = record.coordinator if monitor.beats > 1 else None
+            if monitor.heartbeat and self.unreachable_coordinator and not self.unreachable_coordinator.port:
                 raise run_in_use_error(self._store, monitor.heartbeat)

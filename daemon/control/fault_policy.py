@@ -40,7 +40,7 @@ class Decision:
 
 def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[CheckpointRef]) -> Decision:
     """`whole` holds the checkpoints not known to be damaged. Raises GaveUp."""
-    record = _spend(
+    record = _with_budget(
         record,
         step=max(record.budget.step, fault.step),
         first_traceback=record.budget.first_traceback or fault.traceback or fault.stack,
@@ -53,15 +53,15 @@ def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[Checkpoi
         case "oom":
             return _out_of_memory(record, fault, limits)
         case "node_lost" if record.budget.node_lost_step != fault.step:
-            return Decision(_spend(record, node_lost_step=fault.step))
+            return Decision(_with_budget(record, node_lost_step=fault.step))
         case "diverged" if whole:
             return Decision(rolled_back(_restart(record, fault, limits), whole[-1]), rollback=whole[-1])
         case _:
             return Decision(_restart(record, fault, limits))
 
 
-def _spend(record: RunRecord, **spent: Any) -> RunRecord:
-    return replace(record, budget=replace(record.budget, **spent))
+def _with_budget(record: RunRecord, **changes: Any) -> RunRecord:
+    return replace(record, budget=replace(record.budget, **changes))
 
 
 def _restart(record: RunRecord, fault: Fault, limits: Limits) -> RunRecord:
@@ -72,13 +72,13 @@ def _restart(record: RunRecord, fault: Fault, limits: Limits) -> RunRecord:
             f"(--max-restarts is {limits.max_restarts}).\nThe last fault: {fault.message}",
             record.budget.first_traceback,
         )
-    return _spend(record, restarts=restarts + 1)
+    return _with_budget(record, restarts=restarts + 1)
 
 
 def _out_of_memory(record: RunRecord, fault: Fault, limits: Limits) -> Decision:
     budget = record.budget
     again = budget.oom_step == fault.step or budget.ooms + 1 >= _OOMS_BEFORE_SPLIT
-    record = _spend(record, ooms=budget.ooms + 1, oom_step=fault.step)
+    record = _with_budget(record, ooms=budget.ooms + 1, oom_step=fault.step)
     if fault.split_from is None or limits.micro_size is None:
         return Decision(_restart(record, fault, limits))
     if not again:
@@ -99,11 +99,13 @@ def _not_finite(record: RunRecord, fault: Fault, whole: list[CheckpointRef]) -> 
     budget, batch = record.budget, fault.batch
     assert batch
     in_a_row = budget.skipped_in_a_row if budget.nan_step == fault.step else ()
-    record = _spend(record, nan_batch=batch, nan_step=fault.step, skipped_in_a_row=in_a_row)
+    record = _with_budget(record, nan_batch=batch, nan_step=fault.step, skipped_in_a_row=in_a_row)
     if batch != budget.nan_batch:
         return Decision(record)
     if len(in_a_row) < MAX_SKIPS_IN_A_ROW:
-        record = _spend(replace(record, skips=(*record.skips, batch)), skipped_in_a_row=(*in_a_row, batch))
+        record = _with_budget(
+            replace(record, skips=(*record.skips, batch)), skipped_in_a_row=(*in_a_row, batch)
+        )
         return Decision(record, skip=batch, save_incident=not in_a_row and not budget.rollbacks)
 
     # So many bad batches suggest bad weights, so undo their skips and roll back.
@@ -116,8 +118,8 @@ def _not_finite(record: RunRecord, fault: Fault, whole: list[CheckpointRef]) -> 
 def _poisoned(record: RunRecord, fault: Fault, window: Span | None, whole: list[CheckpointRef]) -> Decision:
     budget = record.budget
     got_further = budget.rollbacks and fault.step > budget.rollback_step
-    rung = budget.rollbacks if got_further else budget.rollbacks + 1
-    if rung > 3 or not whole:
+    level = budget.rollbacks if got_further else budget.rollbacks + 1
+    if level > 3 or not whole:
         still = (
             "the loss still spikes"
             if fault.kind == "spike"
@@ -128,13 +130,13 @@ def _poisoned(record: RunRecord, fault: Fault, window: Span | None, whole: list[
             f"{budget.rollbacks} rollbacks and skipping data.\nThe last fault: {fault.message}\n"
             "Check the data, the loss and the learning rate."
         )
-    record = _spend(
-        record, rollbacks=rung, rollback_step=fault.step, nan_batch=None, nan_step=None, skipped_in_a_row=()
+    record = _with_budget(
+        record, rollbacks=level, rollback_step=fault.step, nan_batch=None, nan_step=None, skipped_in_a_row=()
     )
-    if rung == 1 or window is None or fault.batch is None:
+    if level == 1 or window is None or fault.batch is None:
         return Decision(rolled_back(record, whole[-1]), rollback=whole[-1])
 
-    if rung == 3:
+    if level == 3:
         whole = whole[:-1] or whole
         reach = WIDE_WINDOW_BATCHES * (fault.batch.end - fault.batch.start)
         window = Span(window.start - reach, window.end)

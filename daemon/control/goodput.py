@@ -25,7 +25,7 @@ class GoodputTracker:
         # Steps redone up to this one count as lost to a rollback, even if another fault occurs meanwhile.
         self.undone_step = 0
         self._clock, self._lock = clock, threading.RLock()
-        self._booked_to = clock() - max(0, system.wall_time() - tally.time)
+        self._counted_to = clock() - max(0, system.wall_time() - tally.time)
         # The ranks have had a plan since `losing_to` was set, so the next step was not already in flight.
         self._has_resumed = False
 
@@ -48,10 +48,10 @@ class GoodputTracker:
         with self._lock:
             if is_waiting:
                 self.losing_to = self.losing_to or "resize"
-                self._book(math.inf, "waiting")
+                self._count_time(math.inf, "waiting")
                 self.expect_steps()
             elif self.losing_to:
-                self._book(self._open_s - self.tally.step_s, self.losing_to)
+                self._count_time(self._uncounted_s - self.tally.step_s, self.losing_to)
 
     def step_done(self, step: int, row: Row | None = None, stall_s: float = 0) -> None:
         """`stall_s` is how long snapshots have stalled training since the previous step."""
@@ -75,24 +75,24 @@ class GoodputTracker:
                 self.lose_time_to("rollback")
             self._has_resumed = True
             self._count_steps(1)
-            self._book(math.inf, self.losing_to)
+            self._count_time(math.inf, self.losing_to)
 
     def progressed(self, steps: int, stall_s: float = 0) -> None:
         """Records `steps` steps that have never been run before."""
         with self._lock:
             self._count_steps(steps)
             if self.losing_to:
-                self._book(self._open_s - steps * self.tally.step_s, self.losing_to)
+                self._count_time(self._uncounted_s - steps * self.tally.step_s, self.losing_to)
                 self.losing_to = None if self._has_resumed else self.losing_to
             else:
-                self._book(stall_s, "checkpoint")
-                self.tally = replace(self.tally, step_s=self._open_s / steps)
-            self._book(math.inf, None)
+                self._count_time(stall_s, "checkpoint")
+                self.tally = replace(self.tally, step_s=self._uncounted_s / steps)
+            self._count_time(math.inf, None)
 
     def validated(self, step: int) -> None:
         with self._lock:
             if step >= self.tally.furthest_step:
-                self._book(math.inf, None)
+                self._count_time(math.inf, None)
 
     def recovered(self, seconds: float) -> None:
         with self._lock:
@@ -119,21 +119,21 @@ class GoodputTracker:
     def close(self) -> None:
         with self._lock:
             self.losing_to = self.losing_to or "shutdown"
-            self._book(math.inf, self.losing_to)
+            self._count_time(math.inf, self.losing_to)
 
     @property
-    def _open_s(self) -> float:
-        return self._clock() - self._booked_to
+    def _uncounted_s(self) -> float:
+        return self._clock() - self._counted_to
 
     def _count_steps(self, steps: int) -> None:
         self.tally = replace(self.tally, steps=self.tally.steps + steps, stepped_at=system.wall_time())
 
-    def _book(self, at_most_s: float, losing_to: str | None) -> None:
-        tally, seconds = self.tally, min(at_most_s, self._open_s)
+    def _count_time(self, at_most_s: float, losing_to: str | None) -> None:
+        tally, seconds = self.tally, min(at_most_s, self._uncounted_s)
         if seconds <= 0:
             return
-        self._booked_to += seconds
-        tally = replace(tally, time=system.wall_time() - self._open_s)
+        self._counted_to += seconds
+        tally = replace(tally, time=system.wall_time() - self._uncounted_s)
         if losing_to:
             lost_s = {**tally.lost_s, losing_to: tally.lost_s.get(losing_to, 0) + seconds}
             self.tally = replace(tally, lost_s=lost_s)

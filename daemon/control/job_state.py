@@ -101,7 +101,7 @@ def advance(state: JobState[Node], event: inputs.Input[Node]) -> Transition[Node
         case inputs.InterruptSoon():
             return _regroup_soon(state)
         case inputs.FaultsRecorded(ranks):
-            cleared = {rank: _without_news(state.ranks[rank]) for rank in ranks}
+            cleared = {rank: _clear_reports(state.ranks[rank]) for rank in ranks}
             return replace(state, ranks={**state.ranks, **cleared}, a_rank_left=False), []
         case inputs.RanksMet():
             # A restart requested before it was known that ranks can start alone is not needed.
@@ -183,5 +183,5 @@ def _start_over(state: JobState[Node], job: JobPhase) -> JobState[Node]:
     return JobState(term=state.term, job=job, goal=state.goal, plan=state.plan)
 
 
-def _without_news(ready: Ready | None) -> Ready | None:
+def _clear_reports(ready: Ready | None) -> Ready | None:
     return ready and msgspec.structs.replace(ready, fault=None, finished=False)

@@ -65,7 +65,9 @@ class Planner:
         """The indices of the ranks that hold the state to continue from."""
         position = self._furthest_intact(readies)
         return [
-            index for index, ready in enumerate(readies) if ready.position == position and self._counts(ready)
+            index
+            for index, ready in enumerate(readies)
+            if ready.position == position and self._is_valid(ready)
         ]
 
     def is_at_end(self, readies: list[Ready]) -> bool:
@@ -86,21 +88,21 @@ class Planner:
         position = self._furthest_intact(readies)
         if may_roll_back or position is None or any(ready.finished for ready in readies):
             return True
-        return position.step < uploading_step or self._action(position, in_step=True) != "train"
+        return position.step < uploading_step or self._action(position, all_hold_state=True) != "train"
 
-    def absorb(self, readies: list[Ready], fault_is_known: bool) -> None:
+    def record_reports(self, readies: list[Ready], fault_is_known: bool) -> None:
         """Records the reported faults and loop ends. Call it once per set; its faults count as one."""
         faults = [ready.fault for ready in readies if ready.fault]
-        worst: Fault | None = min(faults, key=lambda t: _PRECEDENCE.index(t.kind), default=None)
+        worst: Fault | None = min(faults, key=lambda fault: _PRECEDENCE.index(fault.kind), default=None)
         if worst and worst.kind == "damaged":
             assert self._reading
-            self._run_state.pass_over(self._reading, worst.message)
+            self._run_state.mark_damaged(self._reading, worst.message)
         elif worst and not (worst.kind == "peer" and fault_is_known):
             self._run_state.fault(worst)
         if ends := [
             ready.position.step
             for ready in readies
-            if ready.finished and ready.position and self._counts(ready)
+            if ready.finished and ready.position and self._is_valid(ready)
         ]:
             self._run_state.end_loop(max(ends))
 
@@ -117,7 +119,7 @@ class Planner:
             position = Position(record.timeline, step, cursor, (record.term, self.generation + 1))
             if checkpoint:
                 position = replace(position, validated=checkpoint.validated, scores=checkpoint.scores)
-        action = self._action(position, in_step=len(holders) == len(readies))
+        action = self._action(position, all_hold_state=len(holders) == len(readies))
         if exit_code is not None:
             action = "save" if holders and not self._run_state.has_saved(position) else "exit"
         marks, hello = {ready.group_mark for ready in readies}, self._run_state.hello
@@ -230,7 +232,7 @@ class Planner:
             return
         self._run_state.emit("warning", step, message=message)
 
-    def _counts(self, ready: Ready) -> bool:
+    def _is_valid(self, ready: Ready) -> bool:
         """Whether the rank's state is still valid after the run's rollbacks, saves, skips and splits."""
         position, record = ready.position, self._run_state.run.record
         return (
@@ -244,7 +246,7 @@ class Planner:
         """The furthest position of which every shard has a holder."""
         held: dict[tuple[Position, int], set[int]] = collections.defaultdict(set)
         for ready in readies:
-            if ready.position and self._counts(ready):
+            if ready.position and self._is_valid(ready):
                 held[ready.position, ready.shard.count].add(ready.shard.index)
         intact = [position for (position, count), indices in held.items() if len(indices) == count]
         return max(
@@ -260,7 +262,7 @@ class Planner:
             )
         return whole[-1] if whole else None
 
-    def _action(self, position: Position, in_step: bool) -> str:
+    def _action(self, position: Position, all_hold_state: bool) -> str:
         run_state = self._run_state
         unsaved = not run_state.has_saved(position)
         if run_state.end_step is not None and position.step >= run_state.end_step:
@@ -273,7 +275,7 @@ class Planner:
             ):
                 return "validate"
             # Sync before finishing, so that no rank exits while a peer still needs its state.
-            return "save" if unsaved else "finish" if in_step else "sync"
+            return "save" if unsaved else "finish" if all_hold_state else "sync"
         # Save a best-scoring state before training on, because its weights cannot be saved later.
         if run_state.saved_step is None or (unsaved and run_state.is_among_best(position)):
             return "save"

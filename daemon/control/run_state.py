@@ -148,14 +148,14 @@ class RunState:
         now, confirmed = self.run.record, self.run.confirmed
         return any(getattr(now, f) != getattr(confirmed, f) for f in ("timeline", "skips", "splits", "ended"))
 
-    def objection_to(self, hello: Hello) -> UsageError | None:
+    def mismatch_error(self, hello: Hello) -> UsageError | None:
         changes = self._changes_in(hello)
         return (
             changed_run_error(self.run.store, changes) if changes and not self.rules.accept_changes else None
         )
 
     def accept_hello(self, hello: Hello) -> None:
-        if error := self.objection_to(hello):
+        if error := self.mismatch_error(hello):
             raise error
         if not self.hello and (changes := self._changes_in(hello)):
             self.emit("changes_accepted", self.saved_step or 0, changes="; ".join(changes))
@@ -233,7 +233,7 @@ class RunState:
                 self.run.record, coordinator=None, successor=successor, keeps_ranks=keeps_ranks
             )
 
-    def pass_over(self, ref: CheckpointRef, reason: str) -> None:
+    def mark_damaged(self, ref: CheckpointRef, reason: str) -> None:
         # It stays in the record until the next commit, so it can still be used if its files are repaired.
         self._damaged.add(ref.folder)
         self.emit("checkpoint_damaged", ref.step, message=f"passing over a damaged checkpoint: {reason}")

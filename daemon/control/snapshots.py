@@ -103,10 +103,10 @@ class Snapshots(Generic[Node]):
         self._pending = None
         return True
 
-    def cannot_write(self, patience_s: float, now: float) -> list[Node]:
+    def cannot_write(self, timeout_s: float, now: float) -> list[Node]:
         """The nodes whose uploads keep failing long after another node's has succeeded."""
         pending = self._pending
-        if not pending or pending.proven_at is None or now - pending.proven_at < patience_s:
+        if not pending or pending.proven_at is None or now - pending.proven_at < timeout_s:
             return []
         # One failure is not enough: its request may date from an outage that affected all nodes.
         return [node for node, failures in pending.uploading.items() if failures > 1]

@@ -43,13 +43,13 @@ class Stragglers:
                 slowdown >= _SLOWDOWN
                 and compute_time.seconds - usual * compute_time.samples >= _LEAST_DELAY_S
             )
-            self._judge(key, is_slow, round(slowdown, 2), step)
+            self._update(key, is_slow, round(slowdown, 2), step)
 
-    def _judge(self, key: tuple[str, int], is_slow: bool, slowdown: float, step: int) -> None:
-        is_named = key in self.slowdowns
-        self._streaks[key] = 0 if is_slow == is_named else self._streaks.get(key, 0) + 1
+    def _update(self, key: tuple[str, int], is_slow: bool, slowdown: float, step: int) -> None:
+        is_straggler = key in self.slowdowns
+        self._streaks[key] = 0 if is_slow == is_straggler else self._streaks.get(key, 0) + 1
         changes = self._streaks[key] >= STEPS_IN_A_ROW
-        if is_slow and (is_named or changes):
+        if is_slow and (is_straggler or changes):
             self.slowdowns[key] = slowdown
         if not changes:
             return

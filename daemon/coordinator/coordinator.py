@@ -51,7 +51,7 @@ class Coordinator:
         own_connection: socket.socket,
         reporter: Reporter,
         wake: Callable[[], None],
-        vacant_since: float | None,
+        coordinator_lost_at: float | None,
     ) -> None:
         now, timeouts, pool = system.now(), settings.timeouts, settings.pool
         assert run.record.coordinator
@@ -107,7 +107,7 @@ class Coordinator:
 
         reporter.metrics.job = self._monitor.figures
         if run.earlier.nodes and run.earlier.coordinator:
-            run_state.faulted_at = vacant_since
+            run_state.faulted_at = coordinator_lost_at
         while reporter.unstored:
             self.store(reporter.unstored.popleft())
         if self._me.port:
@@ -122,13 +122,13 @@ class Coordinator:
         """Whether this term has ended. The job continues under another coordinator."""
         return self._core.state.term is TermPhase.OVER
 
-    def admit(self, request: p.HandshakeRequest, entry: socket.socket | str) -> None:
-        """`entry` is the node's connection, or the reason for which it was refused."""
-        if not isinstance(entry, str):
-            self._membership.add(entry)
-        elif (request.name, entry) not in self._refused:
-            self._refused.append((request.name, entry))
-            message = entry.replace("\n", "; ")
+    def admit(self, request: p.HandshakeRequest, outcome: socket.socket | str) -> None:
+        """`outcome` is the node's connection, or the reason for which it was refused."""
+        if not isinstance(outcome, str):
+            self._membership.add(outcome)
+        elif (request.name, outcome) not in self._refused:
+            self._refused.append((request.name, outcome))
+            message = outcome.replace("\n", "; ")
             self._recorder.emit("node_refused", self._monitor.step, node=request.name, message=message)
 
     def store(self, event: Event) -> None:
@@ -183,7 +183,7 @@ class Coordinator:
         self._membership.close()
         self._maintenance.close(max(0, deadline - system.now()))
 
-    def vacate(self) -> None:
+    def end_term(self) -> None:
         """Ends the term while this node stays in the job."""
         self._reporter.metrics.job = None
         self._maintenance.close(0)
@@ -286,7 +286,7 @@ class Coordinator:
             self.cannot_write = True
             self._move_term(TermPhase.OVER)
         elif failing:
-            self._lifecycle.send_aside(failing[0], now)
+            self._lifecycle.sit_out(failing[0], now)
         elif better := policy.better_coordinator(self._monitor.is_short_of_nodes, now):
             self._resign(f"too few nodes can reach it, and enough can reach {better.name}", better.id)
             self._run_state.set_nodes(())  # The successor must not wait for this side of the partition.

@@ -14,18 +14,18 @@ from .membership import Membership
 class EventRecorder:
     def __init__(self, log: EventLog, reporter: Reporter, wake: Callable[[], None]) -> None:
         self._log, self._reporter, self._wake = log, reporter, wake
-        self._untold: collections.deque[Event] = collections.deque()
+        self._unsent: collections.deque[Event] = collections.deque()
 
     def emit(self, kind: str, step: int, **details: Any) -> None:
         """Any thread may call it."""
         event = new_event(kind, step, **details)
         self._log.add(event)
         self._reporter.log(event)
-        self._untold.append(event)
+        self._unsent.append(event)
         self._wake()
 
     def broadcast(self, membership: Membership) -> None:
-        while self._untold:
+        while self._unsent:
             membership.broadcast(
-                [each for each in membership.members if not each.is_own], LogEvent(self._untold.popleft())
+                [each for each in membership.members if not each.is_own], LogEvent(self._unsent.popleft())
             )

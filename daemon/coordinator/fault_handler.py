@@ -19,31 +19,29 @@ class FaultHandler:
     def __init__(
         self, membership: Membership, core: ControlCore[Member], rounds: Rounds, run_state: RunState
     ) -> None:
-        self._membership, self._core, self._rounds, self._run_state = (
-            membership,
-            core,
-            rounds,
-            run_state,
-        )
+        self._membership = membership
+        self._core = core
+        self._rounds = rounds
+        self._run_state = run_state
         self._failures = FailureTracker(run_state.saved_step)
         self._peer_error: tuple[RemoteRank, Fault, float] | None = None
         # The last fault's generation, and the ranks alive then, whose failures count as the same fault.
         self._last_fault: tuple[int, set[RemoteRank]] = (-1, set())
         # Failures are deferred until the last term's nodes have rejoined or been lost. None after that.
-        self._early: list[tuple[RemoteRank, Fault]] | None = []
+        self._deferred: list[tuple[RemoteRank, Fault]] | None = []
         # Nodes that are lost together are counted once.
         self._last_loss: tuple[int, int] | None = None
 
     def begin(self, now: float) -> None:
-        early, self._early = self._early or [], None
-        for rank, fault in early:
+        deferred, self._deferred = self._deferred or [], None
+        for rank, fault in deferred:
             if self._is_current(rank):
                 self.rank_failed(rank, fault, now)
 
     def rank_failed(self, rank: RemoteRank, fault: Fault, now: float) -> None:
         member, rank.has_failed = rank.node, True
-        if self._early is not None:
-            self._early.append((rank, fault))
+        if self._deferred is not None:
+            self._deferred.append((rank, fault))
             self._core.apply(inputs.RankLost(rank))
         elif member.leaving or self._is_being_left():
             self._core.apply(inputs.RankLost(rank))
@@ -65,7 +63,7 @@ class FaultHandler:
         self._run_state.fault(fault, spend=is_first and was_training, last_seen=last_seen)
 
     def go_on_without(self, member: Member, now: float) -> None:
-        was_needed = member.is_active and bool(member.ranks) and not member.is_done and self._early is None
+        was_needed = member.is_active and bool(member.ranks) and not member.is_done and self._deferred is None
         self._core.lose_node(member, member.ranks)
         if member.is_active:
             self._membership.deactivate(member)

@@ -40,7 +40,7 @@ class JobMonitor:
         self._core, self._rounds = core, rounds
         self._next_status = 0.0
         # Metrics show only the last tally broadcast. A successor resumes from it, so counters never fall.
-        self._told = run_state.goodput.tally
+        self._sent_tally = run_state.goodput.tally
         self._waiting_with = 0
         self._seen_step = run_state.run.earlier_progress.step
         self._stuck_since: float | None = None
@@ -92,7 +92,7 @@ class JobMonitor:
             micro_size=micro_size and micro_size_at(progress.step + 1, micro_size, record.splits),
             checkpoint=saved[-1] if saved else None,
             slowdowns=dict(self._core.stragglers.slowdowns),
-            tally=self._told,
+            tally=self._sent_tally,
         )
 
     @property
@@ -120,7 +120,7 @@ class JobMonitor:
         if is_due:
             self._next_status = now + self._settings.timeouts.status_s
         if is_due or len(members) == 1:
-            self._told = job_status.progress.tally
+            self._sent_tally = job_status.progress.tally
         for member in members:
             if is_due or member.is_own:
                 member.send(replace(job_status, is_training=is_training and member.is_active))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...ops.quantities import format_duration
 from ..control.run_state import RunState
-from ..net.message_socket import HANG_UP_S, MessageSocket, hang_up
+from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefully
 from ..net.protocol import FromNode, Join, Peers, ToNode
 from ..settings import Settings
 from . import placement
@@ -83,7 +83,7 @@ class Membership:
         for channel in self.channels:
             for message in channel.receive() if channel in self._members else ():
                 if isinstance(message, Join):
-                    yield from self._enrol(channel, message, now)
+                    yield from self._add_member(channel, message, now)
                 if member := self._members.get(channel):
                     yield member, message
             if channel is self._own_channel or channel not in self._members:
@@ -110,10 +110,10 @@ class Membership:
         members, quiet_s = self.members, self._settings.timeouts.heartbeat_s / 2
         by_id = {member.peer.id: member for member in members if not member.is_shut_out}
         cuts = {(one, by_id[id]) for one in by_id.values() for id in one.status.unreachable if id in by_id}
-        standing = {
+        priority = {
             member: -1 if member.channel.silent_s > quiet_s else int(member.is_active) for member in members
         }
-        cut_off = placement.cut_off(standing, cuts)
+        cut_off = placement.cut_off(priority, cuts)
         newly = [member for member in members if member in cut_off and not member.is_cut_off]
         for member in members:
             member.is_cut_off = member in cut_off
@@ -123,11 +123,11 @@ class Membership:
         for member in members:
             member.send(message)
 
-    def close(self, timeout_s: float = HANG_UP_S) -> None:
+    def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> None:
         self._own_channel.close()
-        hang_up(self.channels, timeout_s)
+        close_gracefully(self.channels, timeout_s)
 
-    def _enrol(self, channel: MessageSocket, join: Join, now: float) -> Iterator[tuple[Member, Gone]]:
+    def _add_member(self, channel: MessageSocket, join: Join, now: float) -> Iterator[tuple[Member, Gone]]:
         for member in self.members:
             if member.peer.id == join.peer.id:
                 yield from self._remove(member.channel, "lost its connection")

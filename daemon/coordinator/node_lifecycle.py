@@ -81,7 +81,7 @@ class NodeLifecycle:
 
     def leave(self, member: Member, leaving: Leaving, now: float) -> None:
         core = self._core
-        member.leaving, member.waits_until = leaving, now + leaving.patience_s
+        member.leaving, member.waits_until = leaving, now + leaving.wait_s
         if leaving.exit_code == ExitCode.PREEMPTED and not leaving.is_repeat:
             self._run_state.preempted(core.planner.step, leaving.reason, member.name)
         if not member.is_active:
@@ -143,7 +143,7 @@ class NodeLifecycle:
             else:
                 self._fault_handler.go_on_without(member, now)
 
-    def send_aside(self, member: Member, now: float) -> None:
+    def sit_out(self, member: Member, now: float) -> None:
         self._membership.dismiss(member, SitOut())
         why = "cannot write to storage while the others can, so it sits out until it can"
         self._fault_handler.node_lost(member.name, why, self._core.planner.step, was_training=False)
@@ -158,8 +158,10 @@ class NodeLifecycle:
         """Ends the job on an error that no restart can fix, or refuses the node if it may be to blame."""
         error, others = end.as_error(), [each for each in self._membership.usable if each is not member]
         assert error
-        is_odd = any(each.join.arguments_digest != member.join.arguments_digest for each in others)
-        if not member.is_active or (is_odd and not self._core.state.has_met):
+        has_other_arguments = any(
+            each.join.arguments_digest != member.join.arguments_digest for each in others
+        )
+        if not member.is_active or (has_other_arguments and not self._core.state.has_met):
             return self.refuse(member, error, now)
         raise type(error)(f"on node {member.name}, {error}") if others else error
 
@@ -181,10 +183,8 @@ class NodeLifecycle:
         else:
             was_training = step > (saved_step or 0)
         self._core.apply(inputs.NodesChanged())
-        why, last_seen = (
-            "did not come back to the new coordinator",
-            self._run_state.run.earlier_progress.tally.time,
-        )
+        why = "did not come back to the new coordinator"
+        last_seen = self._run_state.run.earlier_progress.tally.time
         self._fault_handler.node_lost(peer.name, why, step, was_training, last_seen)
 
     def _keep_ranks_that_can_go_on(self, members: list[Member]) -> None:

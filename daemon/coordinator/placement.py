@@ -28,11 +28,11 @@ def choose(sizes: Sequence[int], pool: Pool) -> tuple[int, ...]:
     return min(allowed, default=(0, ()))[1]
 
 
-def cut_off(standing: dict[Node, int], cuts: set[tuple[Node, Node]]) -> set[Node]:
+def cut_off(priority: dict[Node, int], cuts: set[tuple[Node, Node]]) -> set[Node]:
     """The nodes to leave out, lowest priority first, so that no pair in `cuts` remains."""
     left_out: set[Node] = set()
     while remaining := {frozenset(cut) for cut in cuts if left_out.isdisjoint(cut)}:
         counts = collections.Counter(node for cut in remaining for node in cut)
-        involved = [node for node in reversed(standing) if node in counts]
-        left_out.add(min(involved, key=lambda node: (standing[node], -counts[node])))
+        involved = [node for node in reversed(priority) if node in counts]
+        left_out.add(min(involved, key=lambda node: (priority[node], -counts[node])))
     return left_out

@@ -24,12 +24,10 @@ class Rounds:
         # Only the first round waits for further nodes.
         self.skips_last_call = False
         self.has_started = False
-        self._pool, self._membership, self._core, self._run_state = (
-            pool,
-            membership,
-            core,
-            run_state,
-        )
+        self._pool = pool
+        self._membership = membership
+        self._core = core
+        self._run_state = run_state
         self._start_at = 0.0
         self._could_grow_since: float | None = None
 
@@ -63,11 +61,9 @@ class Rounds:
         if member.state is NodeState.RUNNING:
             for rank in member.ranks:
                 self._core.apply(inputs.RankLost(rank))
-            member.state, member.ranks, member.status = (
-                NodeState.HALTING,
-                [],
-                replace(member.status, stuck=None),
-            )
+            member.state = NodeState.HALTING
+            member.ranks = []
+            member.status = replace(member.status, stuck=None)
             member.send(Halt(for_good=member.is_shut_out))
 
     def replace(self, rank: RemoteRank, wait_s: float) -> None:
@@ -105,8 +101,8 @@ class Rounds:
             self._could_grow_since = None
             return self._announce_spares(candidates)
         self._could_grow_since = self._could_grow_since or now
-        is_patient = now - self._could_grow_since < _LAST_CALLS_FOR_A_SLOW_START * self._pool.last_call_s
-        if is_patient and self._expects_more(candidates, now):
+        may_wait = now - self._could_grow_since < _LAST_CALLS_FOR_A_SLOW_START * self._pool.last_call_s
+        if may_wait and self._expects_more(candidates, now):
             return
         if core.state.has_met:
             if core.state.restart_together:

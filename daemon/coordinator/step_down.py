@@ -27,12 +27,10 @@ class StepDownPolicy:
         snapshots: Snapshots[Member],
         storage: StorageHealth,
     ) -> None:
-        self._settings, self._membership, self._snapshots, self._storage = (
-            settings,
-            membership,
-            snapshots,
-            storage,
-        )
+        self._settings = settings
+        self._membership = membership
+        self._snapshots = snapshots
+        self._storage = storage
         self._outsiders = Outsiders(store)
         self._surveying: Future[list[Outsider]] | None = None
         self._next_survey = self._next_trial = 0.0
@@ -45,9 +43,9 @@ class StepDownPolicy:
 
     def without_storage(self, now: float) -> list[Member]:
         """Nodes that cannot write while another can, if the rest can train without them."""
-        patience_s = _HEARTBEATS_WITHOUT_STORAGE * self._settings.timeouts.heartbeat_s
-        failing, own = self._snapshots.cannot_write(patience_s, now), self._membership.own
-        if own and self._own_writes_fail(patience_s, now):
+        timeout_s = _HEARTBEATS_WITHOUT_STORAGE * self._settings.timeouts.heartbeat_s
+        failing, own = self._snapshots.cannot_write(timeout_s, now), self._membership.own
+        if own and self._own_writes_fail(timeout_s, now):
             failing.append(own)
         rest = [member for member in self._membership.usable if member not in failing]
         return failing if failing and self._membership.choose_from(rest) else []
@@ -65,13 +63,13 @@ class StepDownPolicy:
             self._surveying = in_background(self._outsiders.living)
         return None
 
-    def _own_writes_fail(self, patience_s: float, now: float) -> bool:
+    def _own_writes_fail(self, timeout_s: float, now: float) -> bool:
         if not self._storage.own_failures:
             self._proof = None
         elif self._proof:
             proven_at, failures = self._proof
             return (
-                now - proven_at >= patience_s
+                now - proven_at >= timeout_s
                 and self._storage.own_failures >= failures + _OWN_FAILURES_TO_BE_SURE
             )
         elif now >= self._next_trial:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...ops.ipc.messages import Fault
 from ...ops.ipc.rank_progress import Phase
 from ...ops.quantities import format_duration
-from ..settings import DEFAULT_START_TIMEOUT_S, DEFAULT_STEP_TIMEOUT_S, LONGEST_CREDITED_S, Timeouts
+from ..settings import DEFAULT_START_TIMEOUT_S, DEFAULT_STEP_TIMEOUT_S, MAX_COUNTED_GAP_S, Timeouts
 from ..workers.rank import Rank
 from .peer_errors import is_waiting
 
@@ -30,14 +30,14 @@ class HangDetector:
         self._step_s = timeouts.step_s or DEFAULT_STEP_TIMEOUT_S
         self._start_s = timeouts.start_s or DEFAULT_START_TIMEOUT_S
         self._timers: dict[Rank, _RankTimers] = {}
-        self._last_look = now
+        self._last_check = now
         self._longest_warm_up_s = 0.0
         self._has_warmed_up = False
 
-    def look(
+    def check(
         self, ranks: list[Rank], now: float, uses_trainer: bool, all_present: bool
     ) -> tuple[Rank, Fault] | None:
-        elapsed, self._last_look = min(now - self._last_look, LONGEST_CREDITED_S), now
+        elapsed, self._last_check = min(now - self._last_check, MAX_COUNTED_GAP_S), now
         if self._timers.keys() != set(ranks):
             for timers in self._timers.values():
                 timers.without_moves_s = 0  # They may have been waiting for the rank that has just gone.

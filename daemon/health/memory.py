@@ -27,7 +27,7 @@ class MemoryMonitor:
         self._processes: list[psutil.Process] = []
         self._listed_at = -math.inf
         self._listed_ranks: list[Rank] = []
-        self._next_exact_look = -math.inf
+        self._next_exact_check = -math.inf
 
     def kernel_just_killed(self, now: float) -> bool:
         """Whether the kernel's OOM kill count rose recently. Each rise explains only one SIGKILL."""
@@ -35,12 +35,12 @@ class MemoryMonitor:
         recent, self._last_oom_kill = now - self._last_oom_kill < _EVIDENCE_LASTS_S, -math.inf
         return recent
 
-    def look(self, ranks: list[Rank], now: float) -> tuple[Rank, str] | None:
+    def check(self, ranks: list[Rank], now: float) -> tuple[Rank, str] | None:
         """The largest rank and the reason, if the node is over its limit."""
         self._count_kills(now)
         if not ranks or not self.limit_bytes or (used := self._used_bytes(ranks, now)) <= self.limit_bytes:
             return None
-        largest = max(ranks, key=lambda rank: _proportional_bytes(_family(rank.pid)))
+        largest = max(ranks, key=lambda rank: _proportional_bytes(_process_tree(rank.pid)))
         return largest, (
             f"this node uses {format_size(used)} of memory, past its --memory-limit of "
             f"{format_size(self.limit_bytes)}; rank {largest.in_world} is the largest"
@@ -49,7 +49,7 @@ class MemoryMonitor:
     def measure(self) -> int:
         """The memory use that is compared with the limit. Any thread may call it."""
         is_container = self._cgroup.limit_bytes and not self._own_limit
-        return self._cgroup.used_bytes() if is_container else _proportional_bytes(_family(None))
+        return self._cgroup.used_bytes() if is_container else _proportional_bytes(_process_tree(None))
 
     def report(self, ranks: list[Rank]) -> str:
         def size(value: int | None) -> str:
@@ -63,7 +63,7 @@ class MemoryMonitor:
             f"agent: {size(_proportional_bytes([psutil.Process()]))}",
         ]
         for rank in ranks:
-            own, *children = _family(rank.pid) or [None]
+            own, *children = _process_tree(rank.pid) or [None]
             held = f"{size(_proportional_bytes([own]))}, its children {size(_proportional_bytes(children))}"
             lines.append(f"rank {rank.in_world}, {rank.progress.phase.activity}: {held if own else 'gone'}")
         return "\n".join(lines) + "\n"
@@ -78,21 +78,21 @@ class MemoryMonitor:
         if not self._own_limit:
             return self._cgroup.used_bytes()
         if ranks != self._listed_ranks or now - self._listed_at > _LIST_PROCESSES_EVERY_S:
-            self._processes, self._listed_at, self._listed_ranks = _family(None), now, ranks
+            self._processes, self._listed_at, self._listed_ranks = _process_tree(None), now, ranks
         # RSS is cheap to read but counts shared pages repeatedly, so it only decides whether to read PSS.
         resident = 0
         for process in self._processes:
             with contextlib.suppress(psutil.Error):
                 resident += process.memory_info().rss
-        if resident <= self._own_limit or now < self._next_exact_look:
+        if resident <= self._own_limit or now < self._next_exact_check:
             return 0
         started = time.monotonic()
         used = _proportional_bytes(self._processes)
-        self._next_exact_look = now + 5 * (time.monotonic() - started)
+        self._next_exact_check = now + 5 * (time.monotonic() - started)
         return used
 
 
-def _family(pid: int | None) -> list[psutil.Process]:
+def _process_tree(pid: int | None) -> list[psutil.Process]:
     try:
         process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]

@@ -21,9 +21,9 @@ class HealthMonitor:
         self._node, self._memory = node, memory
         self._signalled_at: dict[Rank, float] = {}
 
-    def diagnose(self, rank: Rank, news: Exit | Crashed) -> Fault:
-        crashed = news if isinstance(news, Crashed) else None
-        what = f"raised {crashed.message}" if crashed else str(news)
+    def diagnose(self, rank: Rank, ending: Exit | Crashed) -> Fault:
+        crashed = ending if isinstance(ending, Crashed) else None
+        what = f"raised {crashed.message}" if crashed else str(ending)
         fault = failures.crash(rank, what, crashed.traceback if crashed else "")
         if crashed and crashed.out_of_memory:
             message = fault.message
@@ -33,7 +33,7 @@ class HealthMonitor:
             return fault
         return self._out_of_memory(rank, message, fault.traceback)
 
-    def look(self, job_status: JobStatus, now: float) -> tuple[Rank, Fault] | None:
+    def check(self, job_status: JobStatus, now: float) -> tuple[Rank, Fault] | None:
         active = self._node.active
         self._signalled_at = {
             rank: self._signalled_at.get(rank, now) for rank in active if rank.progress.signal
@@ -42,11 +42,11 @@ class HealthMonitor:
         nobody_leaving = all(
             rank.is_active or rank.exit_code is not None for rank in self._node.ranks.values()
         )
-        if nobody_leaving and (over := self._memory.look(active, now)):
+        if nobody_leaving and (over := self._memory.check(active, now)):
             return over[0], self._out_of_memory(*over)
         uses_trainer = job_status.uses_trainer or any(rank.hello for rank in active)
         all_present = job_status.all_present and len(active) == len(self._node.ranks)
-        if hung := self.hangs.look(active, now, uses_trainer, all_present):
+        if hung := self.hangs.check(active, now, uses_trainer, all_present):
             return hung
         for rank, at in self._signalled_at.items():
             if now - at > _SIGNAL_SKEW_S:

@@ -51,9 +51,9 @@ class JournalDiscovery(LeaderDiscovery):
         expiry_s = MISSED_BEATS_TO_EXPIRE * self._beat_s
         self._election = Election(store, me, settings.rules, digest(traits), expiry_s, self._handshake)
         self._outsiders = Outsiders(store)
-        self._is_outside, self._next_beat, self._warning = False, 0.0, ""
+        self._is_outsider, self._next_beat, self._warning = False, 0.0, ""
         probe(store)
-        self._election.survey()
+        self._election.precheck()
 
     def find(self, must_write_first: bool) -> Run | socket.socket:
         delays, self._warning = Backoff(_FIRST_DELAY_S, self._beat_s / 2).delays(), ""
@@ -62,11 +62,11 @@ class JournalDiscovery(LeaderDiscovery):
                 if must_write_first:
                     probe(self._store)
                     must_write_first = False
-                if found := self._election.look():
-                    self._come_inside()
+                if found := self._election.poll():
+                    self._leave_outsiders()
                     return found
-                if coordinator := self._election.out_of_reach:
-                    self._wait_outside(coordinator)
+                if coordinator := self._election.unreachable_coordinator:
+                    self._wait_as_outsider(coordinator)
             except StorageError as error:
                 self._warn_once("storage", f"looking for the coordinator: {error}")
             system.sleep(next(delays))
@@ -77,19 +77,19 @@ class JournalDiscovery(LeaderDiscovery):
         request = HandshakeRequest(self._me.name, peer.id, record.term, self._traits)
         return handshake((peer.host, peer.port), request, _HANDSHAKE_TIMEOUT_S)
 
-    def _wait_outside(self, coordinator: Peer) -> None:
+    def _wait_as_outsider(self, coordinator: Peer) -> None:
         address = addresses.format_address(coordinator.host, coordinator.port)
         message = f"the coordinator {coordinator.name} is alive, but does not answer at {address}"
         self._warn_once(coordinator.id, f"{message}; this node waits. Check the network and --local-addr")
         if system.now() >= self._next_beat:
-            self._is_outside, self._next_beat = True, system.now() + self._beat_s
+            self._is_outsider, self._next_beat = True, system.now() + self._beat_s
             others = [each.peer for each in self._outsiders.living() if each.peer != self._me]
             reached = len(others) - len(failures_to_connect(others, _HANDSHAKE_TIMEOUT_S))
             self._outsiders.enter(self._me, 1 + reached)
 
-    def _come_inside(self) -> None:
-        if self._is_outside:
-            self._is_outside = False
+    def _leave_outsiders(self) -> None:
+        if self._is_outsider:
+            self._is_outsider = False
             with contextlib.suppress(StorageError):
                 self._outsiders.leave(self._me)
 
@@ -111,11 +111,11 @@ class FixedDiscovery(LeaderDiscovery):
             self.listener = self.listener or self._try_to_listen(*pool.endpoint)
             if self.listener:
                 return Run.open(self._store, rules.script, rules.accept_changes, self._me)
-            answer = handshake(
+            result = handshake(
                 pool.endpoint, HandshakeRequest(self._me.name, "", 0, self._traits), _HANDSHAKE_TIMEOUT_S
             )
-            if not isinstance(answer, HandshakeFailure):
-                return answer
+            if not isinstance(result, HandshakeFailure):
+                return result
             if waited_s > self._settings.timeouts.heartbeat_s and not has_warned:
                 has_warned = True
                 self._warn(f"no coordinator answers at {where} yet; this node keeps trying")

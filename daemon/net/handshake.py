@@ -11,7 +11,7 @@ from ..control.run_state import differences, refusal_error
 from .message_socket import MessageSocket
 from .protocol import MAX_HANDSHAKE_BYTES, HandshakeReply, HandshakeRequest
 
-_PATIENCE_S = 5
+_TIMEOUT_S = 5
 _MAX_WAITING = 1024
 
 
@@ -33,7 +33,7 @@ class HandshakeServer:
         listener.setblocking(False)
         self._listeners.append(listener)
 
-    def answer(self, term: int | None, now: float) -> Iterator[tuple[HandshakeRequest, socket.socket | str]]:
+    def poll(self, term: int | None, now: float) -> Iterator[tuple[HandshakeRequest, socket.socket | str]]:
         """Yields each request for `term`, which this node holds, with its connection or why it is refused."""
         for listener in self._listeners:
             with contextlib.suppress(OSError):
@@ -45,24 +45,24 @@ class HandshakeServer:
             request = next(iter(channel.receive()), request)
             self._waiting[channel] = (since, request)
             # A request for a term that this node has just won waits until its Coordinator exists.
-            answer = self._answer_to(request, term) if request and channel.is_open else None
-            if not answer and channel.is_open and now - since < _PATIENCE_S:
+            reply = self._reply_to(request, term) if request and channel.is_open else None
+            if not reply and channel.is_open and now - since < _TIMEOUT_S:
                 continue
             del self._waiting[channel]
-            if answer:
-                channel.send(answer)
-            if request and answer and answer.is_coordinator and not answer.refusal:
+            if reply:
+                channel.send(reply)
+            if request and reply and reply.is_coordinator and not reply.refusal:
                 yield request, channel.socket
                 continue
             channel.close()
-            if request and answer and answer.refusal:
-                yield request, answer.refusal
+            if request and reply and reply.refusal:
+                yield request, reply.refusal
 
     def close(self) -> None:
         for source in self.sources:
             source.close()
 
-    def _answer_to(self, request: HandshakeRequest, term: int | None) -> HandshakeReply | None:
+    def _reply_to(self, request: HandshakeRequest, term: int | None) -> HandshakeReply | None:
         if request.coordinator and (request.coordinator != self._node_id or request.term <= self.ended_term):
             return HandshakeReply(is_coordinator=False)
         if term is None or request.term not in (0, term):
@@ -77,19 +77,19 @@ def handshake(
 ) -> socket.socket | HandshakeFailure:
     """Connects to the coordinator. Raises RunInUse if the job refuses this node."""
     try:
-        with contextlib.ExitStack() as unless_let_in:
-            connection = unless_let_in.enter_context(system.connect(address, timeout_s))
+        with contextlib.ExitStack() as cleanup:
+            connection = cleanup.enter_context(system.connect(address, timeout_s))
             connection.sendall(frame(request))
-            unframer, answers = Unframer(HandshakeReply, MAX_HANDSHAKE_BYTES), []
-            while not answers:
+            unframer, replies = Unframer(HandshakeReply, MAX_HANDSHAKE_BYTES), []
+            while not replies:
                 if not (data := connection.recv(MAX_HANDSHAKE_BYTES)):
                     return HandshakeFailure.SILENT
-                answers = list(unframer.feed(data))
-            if answers[0].refusal:
-                raise refusal_error(answers[0].refusal.splitlines())
-            if not answers[0].is_coordinator:
+                replies = list(unframer.feed(data))
+            if replies[0].refusal:
+                raise refusal_error(replies[0].refusal.splitlines())
+            if not replies[0].is_coordinator:
                 return HandshakeFailure.NOT_COORDINATOR
-            unless_let_in.pop_all()
+            cleanup.pop_all()
             return connection
     except (ConnectionRefusedError, ValueError):
         return HandshakeFailure.REFUSED

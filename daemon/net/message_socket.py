@@ -10,9 +10,9 @@ import msgspec
 
 from ...ops import system
 from ...ops.ipc.framing import MAX_MESSAGE_BYTES, Unframer, frame
-from ..settings import LONGEST_CREDITED_S
+from ..settings import MAX_COUNTED_GAP_S
 
-HANG_UP_S = 1.0
+CLOSE_TIMEOUT_S = 1.0
 
 
 class MessageSocket:
@@ -27,7 +27,7 @@ class MessageSocket:
         self.silent_s = 0.0
         self._unframer = Unframer(incoming, max_bytes)
         self._unsent = bytearray()
-        self._listened_at = system.now()
+        self._polled_at = system.now()
 
     def fileno(self) -> int:
         return self.socket.fileno()
@@ -45,8 +45,8 @@ class MessageSocket:
         """Returns the messages that have arrived, including those from before the connection closed."""
         messages: list[Any] = []
         now = system.now()
-        self.silent_s += min(now - self._listened_at, LONGEST_CREDITED_S)
-        self._listened_at = now
+        self.silent_s += min(now - self._polled_at, MAX_COUNTED_GAP_S)
+        self._polled_at = now
         self._flush()
         try:
             while self.is_open and (data := self.socket.recv(1 << 18)):
@@ -77,7 +77,7 @@ class MessageSocket:
                 self.socket.shutdown(socket.SHUT_WR)
 
 
-def hang_up(channels: Iterable[MessageSocket], timeout_s: float) -> None:
+def close_gracefully(channels: Iterable[MessageSocket], timeout_s: float) -> None:
     """Waits for the other ends to close, because closing first can discard our last messages."""
     channels, deadline = list(channels), system.now() + timeout_s
     while (waiting := [channel for channel in channels if channel.is_open]) and system.now() < deadline:

@@ -23,7 +23,7 @@ def retry_opening(
     warn: Callable[[str], None],
     pause: Callable[[float], None] | None = None,
 ) -> T:
-    started, told, delays = system.now(), None, _BACKOFF.delays()
+    started, warned_of, delays = system.now(), None, _BACKOFF.delays()
     while True:
         try:
             return call()
@@ -32,7 +32,7 @@ def retry_opening(
             limit_s = min(timeout_s or 0, _REFUSAL_TIMEOUT_S if is_refusal else math.inf)
             if system.now() - started >= limit_s:
                 raise
-            if type(error) is not told:
-                told, cause = type(error), " ".join(str(error).splitlines()[:-1])
+            if type(error) is not warned_of:
+                warned_of, cause = type(error), " ".join(str(error).splitlines()[:-1])
                 warn(f"waiting for up to {format_duration(limit_s)} (--open-timeout), because {cause}")
         (pause or system.sleep)(next(delays))

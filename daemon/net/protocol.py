@@ -76,7 +76,7 @@ class Leaving(Struct, frozen=True, tag=True, kw_only=True):
     reason: str
     # The step that the node's ranks are in, and how long the node can wait for its peers.
     step: int
-    patience_s: float
+    wait_s: float
     # Its ranks had all exited with 0 before the signal.
     was_done: bool
     # An earlier coordinator has counted the fault.

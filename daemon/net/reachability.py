@@ -28,7 +28,7 @@ class Reachability:
         """Call it when a collective has failed, to have all peers probed at once."""
         self._is_suspicious, self._next_try = True, 0
 
-    def look(self, moves: int, now: float) -> None:
+    def check(self, moves: int, now: float) -> None:
         """`moves` changes whenever a rank makes progress. While it does, reachable peers are not probed."""
         if moves != self._moves:
             self._moves, self._moved_at = moves, now

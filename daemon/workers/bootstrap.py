@@ -35,16 +35,16 @@ def import_root(command: Command) -> str:
 
 
 def run_script(command: Command, count_steps: bool) -> None:
-    tied, pid = agent_channel(), os.getpid()
-    assert tied
+    channel, pid = agent_channel(), os.getpid()
+    assert channel
     faulthandler.enable()
-    faulthandler.register(STACK_SIGNAL, tied.stack_fd)
-    os.write(tied.stack_fd, b"\n")  # Shows the agent that the signal is safe to send.
+    faulthandler.register(STACK_SIGNAL, channel.stack_fd)
+    os.write(channel.stack_fd, b"\n")  # Shows the agent that the signal is safe to send.
     for stream in (sys.stdout, sys.stderr):
         # Write whole lines, so that the output of different ranks does not mix within a line.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[attr-defined]
     if count_steps or DRILL_VARIABLE in os.environ:
-        watch_optimizers(tied.progress)
+        watch_optimizers(channel.progress)
     sys.argv = [command.target, *command.arguments]
     if sys.path[0] != import_root(command):
         sys.path.insert(0, import_root(command))
@@ -55,7 +55,9 @@ def run_script(command: Command, count_steps: bool) -> None:
         *_, (last_frame, _) = traceback.walk_tb(error.__traceback__)
         if error.code == 2 and last_frame.f_globals.get("__name__") == "argparse" and os.getpid() == pid:
             message = f"{command.name} refused its arguments; its own message is above."
-            tied.send(Crashed(message=message, traceback="", out_of_memory=False, exit_code=ExitCode.USAGE))
+            channel.send(
+                Crashed(message=message, traceback="", out_of_memory=False, exit_code=ExitCode.USAGE)
+            )
         raise
     except Exception as error:
         if os.getpid() != pid:
@@ -68,7 +70,7 @@ def run_script(command: Command, count_steps: bool) -> None:
             elif crashed.exit_code is None:
                 sys.stderr.write(crashed.traceback)
             sys.stdout.flush()
-        tied.send(crashed)
+        channel.send(crashed)
         sys.exit(1)
 
 

@@ -150,10 +150,9 @@ class Launcher:
             try:
                 reaped, status = os.waitpid(pid, os.WNOHANG)
             except ChildProcessError:
-                reaped, status = (
-                    pid,
-                    int(signal.SIGKILL),
-                )  # The server reaped it, and died before reporting that.
+                # The server reaped it, and died before reporting that.
+                reaped = pid
+                status = int(signal.SIGKILL)
             if reaped:
                 self._adopted.remove(pid)
                 self._exits[pid] = os.waitstatus_to_exitcode(status)

@@ -79,9 +79,9 @@ class Node:
         launch = Launch(0, {}, Command("module", f"{__package__}.devices", (str(min_gpus),)))
         rank = self._fork(launch, 0, False, lambda: [os.open(os.devnull, os.O_WRONLY) for _ in range(2)])
         while not self.is_empty and not problem:
-            for _, news in self.poll(0.1, []):
-                if isinstance(news, Crashed) or (isinstance(news, Exit) and news.code and not should_stop()):
-                    problem = problem or (news.message if isinstance(news, Crashed) else f"the check {news}")
+            for _, item in self.poll(0.1, []):
+                if isinstance(item, Crashed) or (isinstance(item, Exit) and item.code and not should_stop()):
+                    problem = problem or (item.message if isinstance(item, Crashed) else f"the check {item}")
             if should_stop():
                 self.kill(rank)
             elif time.monotonic() > deadline:

@@ -18,13 +18,13 @@ def watch_optimizers(progress: RankProgress) -> None:
             number = numbers.setdefault(id(optimizer), len(numbers))
             progress.show(Phase.SCRIPT, max(progress.step, 1) + (number == 0))
             if os.environ.get("RANK") == "0" and (drill := drill_channel()):
-                _show(drill, optimizer, number, hashes, progress)
+                _report_to_drill(drill, optimizer, number, hashes, progress)
 
     hashes: dict[str, int] = {}
     register_optimizer_step_post_hook(on_step)
 
 
-def _show(
+def _report_to_drill(
     drill: DrillChannel, optimizer: Any, number: int, hashes: dict[str, int], progress: RankProgress
 ) -> None:
     from ...storage.checkpoint.hashes import hash_of

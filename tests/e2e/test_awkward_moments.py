@@ -96,7 +96,7 @@ def test_a_script_that_keeps_taking_its_node_down_is_given_up_on(node):
     faults = [fault("kill_node", 3, times=99)]
     for _ in range(2):
         job = node.run("--max-restarts=0", ranks=1, faults=faults).finish(-signal.SIGKILL)
-        assert job.said("struck")
+        assert job.said("injected")
     assert "did not come back" in node.run("--max-restarts=0", ranks=1, faults=faults).error(70)
 
 

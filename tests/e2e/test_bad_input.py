@@ -114,7 +114,7 @@ def test_a_small_dev_shm(node):
         ("import argparse; argparse.ArgumentParser().parse_args()", "refused its arguments"),
     ],
 )
-def test_a_mistake_that_no_restart_can_mend_is_not_retried(node, source, expected):
+def test_a_mistake_that_no_restart_can_fix_is_not_retried(node, source, expected):
     (script := node.folder / "wrong.py").write_text(source)
     job = node.run("--start-method=spawn", script=script)
     assert expected in job.error(2)

@@ -83,7 +83,7 @@ def test_a_rank_that_hangs_on_another_node_is_the_one_named(cluster):
     ids=["Trainer, stuck", "Trainer, going on", "unchanged script, going on", "unchanged script, stuck"],
 )
 def test_only_faults_without_progress_lengthen_the_back_off(saved_step, steps, repeats):
-    strikes = FailureTracker(saved_step)
+    tracker = FailureTracker(saved_step)
     for step in steps:
-        strikes.add("node", step, saved_step)
-    assert strikes.repeats == repeats
+        tracker.add("node", step, saved_step)
+    assert tracker.repeats == repeats

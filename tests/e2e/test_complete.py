@@ -56,18 +56,18 @@ def test_every_feature_survives_faults_and_resizes_as_the_weights_do(node):
     assert len(list((node.url / "frozen").iterdir())) == 1
 
 
-def test_replay_names_the_module_and_the_sample_or_says_that_it_is_mended(node):
+def test_replay_names_the_module_and_the_sample_or_says_that_it_is_fixed(node):
     (script := node.folder / "rooted.py").write_text(
         "import sys, torch\n"
         "from outlast.trainer import Batches, Trainer, init\n"
         "class Root(torch.nn.Module):\n"
         "    def forward(self, x):\n"
-        "        return (x.abs() if 'mended' in sys.argv else x).sqrt()\n"
+        "        return (x.abs() if 'fixed' in sys.argv else x).sqrt()\n"
         "init()\n"
         "model = torch.nn.Sequential(torch.nn.Identity(), Root(), torch.nn.Linear(2, 1))\n"
         "x = torch.rand(30, 2)\n"
         "x[17, 1] = 1 if 'cleaned' in sys.argv else -1\n"
-        "kind = torch.optim.Adam if 'mended' in sys.argv else torch.optim.SGD\n"
+        "kind = torch.optim.Adam if 'fixed' in sys.argv else torch.optim.SGD\n"
         "optimizer = kind(model.parameters(), lr=0.1)\n"
         "Trainer(model, optimizer, lambda model, x: model(x).mean(), Batches(x, 10, 5)).fit(3)\n"
     )
@@ -81,7 +81,7 @@ def test_replay_names_the_module_and_the_sample_or_says_that_it_is_mended(node):
         "The first module whose output is not finite is 1 (Root), for the samples [17]."
         in replay().finish(70).stdout
     )
-    assert "It no longer goes non-finite" in replay("mended").finish().stdout
+    assert "It no longer goes non-finite" in replay("fixed").finish().stdout
     assert "but not as they are now" in replay("cleaned").finish().stdout
     script.write_text("")
     assert "nothing was replayed" in replay().error(2)

@@ -20,7 +20,7 @@ def test_a_sound_bucket_passes_and_is_left_as_it_was(minio):
     assert not minio.fs.find(url)
 
 
-def test_each_failure_comes_with_its_mend(minio, node, tmp_path):
+def test_each_failure_comes_with_its_fix(minio, node, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'outlast.daemon.workers.devices' in sys.orig_argv:\n"
         "    import torch\n    torch.matmul = lambda a, b: a @ b + 1\n"

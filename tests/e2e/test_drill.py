@@ -34,7 +34,7 @@ def drill(node, *arguments):
     return node.start([*OUTLAST, "drill", *map(str, arguments)])
 
 
-def struck(job):
+def injected_faults(job):
     return re.findall(r"^ +(\d+) +([a-z-]+) .* s +[\d-]+$", job.stdout, re.M)
 
 
@@ -46,7 +46,7 @@ def test_it_names_the_first_step_and_tensor_that_differ_and_leaves_no_file(node)
         ["env", "-C", project, *OUTLAST, "drill", "--nnodes=1", "--faults=kill-rank", "leaky.py"]
     )
     error = job.error(70)
-    ((step, _),) = struck(job)
+    ((step, _),) = injected_faults(job)
     # The lone rank resumes from the last checkpoint, but its list is empty again.
     (first,) = map(
         int, re.findall(r"first differ at step (\d+), after the fault kill-rank, in model/1.bias\.", error)
@@ -61,7 +61,7 @@ def test_an_unchanged_script_is_drilled_at_one_size_from_its_own_checkpoints(nod
         node, "--nnodes=2", "--faults=kill-rank,kill-coordinator", SCRIPTS / "ddp.py", '{"steps": 24}'
     )
     assert job.finish().stdout.endswith("Identical, bit for bit.\n")
-    assert [fault for _, fault in struck(job)] == ["kill-rank", "add-node", "kill-coordinator"]
+    assert [fault for _, fault in injected_faults(job)] == ["kill-rank", "add-node", "kill-coordinator"]
     assert not (node.folder / "own.pt").exists()
 
 

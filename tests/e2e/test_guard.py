@@ -60,9 +60,9 @@ def test_it_resumes_with_its_data_its_seeds_and_its_own_state(train, tmp_path):
 
 
 def test_a_nan_is_rolled_back_and_one_that_comes_again_has_its_batch_skipped(train, tmp_path):
-    strikes = []
+    injected = []
     once, done = train(
-        99, stop_at=7, spoil=lambda step, _: step == 7 and not strikes and not strikes.append(step)
+        99, stop_at=7, spoil=lambda step, _: step == 7 and not injected and not injected.append(step)
     )
     assert done == [*range(1, 8), *range(5, 8)]
     assert_same(once, train(7, url="calm")[0])

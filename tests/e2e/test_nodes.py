@@ -268,11 +268,11 @@ def test_fifty_regroups_leak_nothing(cluster):
 
     def usage():
         """Of the agents together, and of one rank. The least of several samples, as uploads come and go."""
-        looks = []
+        samples = []
         for _ in range(6):
             job.wait_for_training(3)
-            looks.append([usage_of(*(each.process.pid for each in job.jobs)), usage_of(steady.pid_of(0))])
-        return np.min(looks, axis=0)
+            samples.append([usage_of(*(each.process.pid for each in job.jobs)), usage_of(steady.pid_of(0))])
+        return np.min(samples, axis=0)
 
     kill_ranks(6)
     change_coordinator(3)

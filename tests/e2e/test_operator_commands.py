@@ -99,8 +99,8 @@ def test_a_run_whose_agent_is_frozen_is_stopped_and_the_agent_then_commits_nothi
     job.wait_for_event("checkpoint", step=10)
     signal_node(job, signal.SIGSTOP)
     try:
-        impatient = outlast("save", node.url, "--timeout=1s")
-        assert impatient.code == 70 and "has not answered" in impatient.err
+        timed_out = outlast("save", node.url, "--timeout=1s")
+        assert timed_out.code == 70 and "has not answered" in timed_out.err
         silent = outlast("save", node.url)
         assert silent.code == 70 and "its agents are silent" in silent.err
         stopped = steer("stop", node.url)

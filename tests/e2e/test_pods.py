@@ -52,7 +52,7 @@ class Pods(Cluster):
         self.jobs.append(self._node.start([*OUTLAST, *arguments], self.url, env, incubated=True))
         return self.jobs[-1]
 
-    def strike(self, word, cause):
+    def inject(self, word, cause):
         seen = self.faults.count(cause)
         (self.folder / word).touch()
         self.wait_for(lambda: self.faults.count(cause) > seen, f"the fault {cause}")
@@ -115,7 +115,7 @@ def test_pods_train_through_faults_and_an_upgrade_while_prometheus_tells_the_tru
 
     wait_for("sum(outlast_world_size)", 2)
     for word, cause in (("raise", "crash"), ("nan", "nan"), ("hang", "hang")):
-        pods.strike(word, cause)
+        pods.inject(word, cause)
     (slow := pods.folder / f"slow-{ADDRESSES[1]}").touch()
     wait_for(f'outlast_straggler_slowdown_ratio{{node="{second.name}"}}')
     slow.unlink()

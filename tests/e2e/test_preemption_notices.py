@@ -85,8 +85,8 @@ def metadata():
 )
 def test_only_a_notice_for_this_machine_counts(metadata, monkeypatch, cloud, token, expected):
     monkeypatch.setattr(notices, "_ASK_EVERY_S", 0.01)
-    heard, warnings = queue.SimpleQueue(), queue.SimpleQueue()
-    notices.watch_for_notice(cloud, metadata.endpoint, heard.put, warnings.put)
+    received, warnings = queue.SimpleQueue(), queue.SimpleQueue()
+    notices.watch_for_notice(cloud, metadata.endpoint, received.put, warnings.put)
     wait_until(lambda: metadata.quiet_answers >= 3, "some quiet answers")
     assert warnings.empty()
 
@@ -94,10 +94,10 @@ def test_only_a_notice_for_this_machine_counts(metadata, monkeypatch, cloud, tok
     assert "will keep trying" in warnings.get(timeout=60)
     metadata.garbled, metadata.token, metadata.quiet_answers = False, token, 0
     wait_until(lambda: metadata.quiet_answers >= 3, "the watch to go on")
-    assert heard.empty()
+    assert received.empty()
 
     metadata.preempted = True
-    assert heard.get(timeout=60) == expected
+    assert received.get(timeout=60) == expected
 
 
 def test_a_notice_saves_and_exits_75(node, metadata):

@@ -80,7 +80,7 @@ def test_survivors_keep_their_state_wherever_a_rank_dies(node, undisturbed):
         fault("kill", 40, rank=2, where="update"),
     ]
     job = node.run(ranks=3, own_group=True, faults=faults).finish()
-    assert len(job.said("struck")) == len(faults)
+    assert len(job.said("injected")) == len(faults)
     assert job.faults == ["crash"] * len(faults)
     assert len(job.events("rank_started")) == 3 + len(faults)
     assert not job.events("restored")

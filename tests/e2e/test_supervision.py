@@ -13,7 +13,7 @@ def test_the_rank_that_hangs_is_named_with_its_stack_while_scrapes_answer(node, 
     slow_but_not_hung = [fault("dawdle", 0, rank=2, where="start"), fault("dawdle", 1, rank=2)]
     faults = [*slow_but_not_hung, fault("hang", 12, rank=1)]
     job = node.run("--step-timeout=4s", ranks=3, pause_s=5, faults=faults)
-    job.wait_for(lambda: len(job.said("struck")) == 3, "the hang")
+    job.wait_for(lambda: len(job.said("injected")) == 3, "the hang")
     assert job.get("/healthz")[0] == 200
     assert job.metric('outlast_faults_total{cause="node_lost"}') == 0
     job.finish()
@@ -86,19 +86,19 @@ def test_signals_save_and_exit_and_spend_no_budget(node, undisturbed):
 
 def test_sigterm_saves_without_a_rank_that_is_stuck(node):
     job = node.run("--shutdown-timeout=24s", ranks=3, faults=[fault("hang", 14, rank=0)])
-    job.wait_for(lambda: job.said("struck"), "the hang")
+    job.wait_for(lambda: job.said("injected"), "the hang")
     job.process.terminate()
     job.finish(75)
     assert saved_steps(job.url)[-1] == 13
 
 
 def test_sigterm_saves_while_a_replacement_is_still_starting(node):
-    (node.folder / "strikes-1-1").write_text("x")
+    (node.folder / "injected-1-1").write_text("x")
     job = node.run(faults=[fault("gate", 14, rank=1), fault("hang", 0, rank=1, where="start")])
     job.wait_for_gate()
-    (node.folder / "strikes-1-1").unlink()
+    (node.folder / "injected-1-1").unlink()
     os.kill(job.pid_of(1), signal.SIGKILL)
-    job.wait_for(lambda: len(job.said("struck")) == 2, "the replacement")
+    job.wait_for(lambda: len(job.said("injected")) == 2, "the replacement")
     job.process.terminate()
     job.finish(75)
     assert saved_steps(job.url)[-1] == 13
@@ -187,7 +187,7 @@ def test_giving_up_on_a_hang_ends_with_its_stack(node):
     assert "rank 1 made no progress" in error and "blocked_for_ever" in error
 
 
-def test_ranks_that_wait_past_their_patience_regroup_with_no_fault(node, undisturbed):
+def test_ranks_that_wait_past_the_collective_timeout_regroup_with_no_fault(node, undisturbed):
     job = node.run(ranks=3, collective_timeout_s=1, faults=[fault("dawdle", 12)]).finish()
     assert not job.faults and len(job.events("rank_started")) == 3
     assert max(step["generation"] for step in job.said("step")) > job.said("step")[0]["generation"]

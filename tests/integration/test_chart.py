@@ -27,7 +27,7 @@ def uids(objects):
     return [each["metadata"]["uid"] for each in objects]
 
 
-def test_on_a_real_control_plane_it_scales_upgrades_and_heeds_each_exit_code(kubernetes):
+def test_on_a_real_control_plane_it_scales_upgrades_and_handles_each_exit_code(kubernetes):
     values = {"scriptSource": "print(1)", "backoffLimitPerIndex": 1, "dashboard": {"enabled": True}}
     kubernetes.install("run", nodes=2, **values)
     two, (job,) = kubernetes.wait_for_pods("run", 2), kubernetes.get("jobs", "run")

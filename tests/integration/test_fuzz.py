@@ -170,14 +170,14 @@ MESSAGES = [
 
 @examples(100)
 @given(st.data(), st.sampled_from(MESSAGES), st.binary(max_size=12))
-def test_a_line_delivers_what_came_before_a_bad_message_and_then_closes(data, message, noise):
+def test_a_message_socket_delivers_what_came_before_a_bad_message_and_then_closes(data, message, noise):
     body = msgspec.msgpack.encode(mutate(data, msgspec.msgpack.decode(frame(message)[4:])))
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        line = MessageSocket(ours, protocol.FromNode | protocol.ToNode, max_bytes=4096)
+        channel = MessageSocket(ours, protocol.FromNode | protocol.ToNode, max_bytes=4096)
         theirs.sendall(frame(message) + len(body).to_bytes(4, "little") + body + noise + b"\xff" * 5000)
-        assert line.receive()[0] == message
-        assert line.is_garbled and not line.is_open
+        assert channel.receive()[0] == message
+        assert channel.is_garbled and not channel.is_open
 
 
 typed = st.text(max_size=20) | st.text("0123456789:,=.-e smhGi[]~/", max_size=12)

@@ -92,7 +92,7 @@ class Writer:
         election = Election(self, self.peer, rules, "job", EXPIRY_S, self._handshake, self._pool.clock)
         try:
             while True:
-                found = persistently(election.look)
+                found = persistently(election.poll)
                 if isinstance(found, Run):
                     with contextlib.suppress(journal.Deposed):
                         self._coordinate(found)
@@ -110,7 +110,7 @@ class Writer:
             return HandshakeFailure.SILENT
         if not other.is_alive:
             return HandshakeFailure.REFUSED
-        return "a line" if other.term == record.term else HandshakeFailure.SILENT
+        return "a connection" if other.term == record.term else HandshakeFailure.SILENT
 
     def _coordinate(self, run):
         self.term = run.record.term

@@ -31,16 +31,16 @@ from outlast.storage.run.status import status_of
 HELLO = Hello(identity={}, target="", total_steps=9, micro_size=1, save_every=1)
 
 
-class Struck(LocalStore):
-    """Calls `strike` before or after its nth call has taken effect. It deletes key by key, as S3 does."""
+class FaultyStore(LocalStore):
+    """Calls `inject` before or after its nth call has taken effect. It deletes key by key, as S3 does."""
 
     delete_folder = Store.delete_folder
 
-    def __init__(self, root, nth, after, strike):
+    def __init__(self, root, nth, after, inject):
         super().__init__(root)
         self.calls, lock = 0, threading.Lock()
 
-        def striking(call):
+        def with_fault(call):
             def run(*arguments):
                 with lock:
                     self.calls += 1
@@ -48,12 +48,12 @@ class Struck(LocalStore):
                         return call(*arguments)
                     if after:
                         call(*arguments)
-                    strike()
+                    inject()
 
             return run
 
         for name in ("read", "write", "create", "keys", "delete"):
-            setattr(self, name, striking(getattr(self, name)))
+            setattr(self, name, with_fault(getattr(self, name)))
 
 
 class Writer:
@@ -118,8 +118,8 @@ def die():
 
 
 @pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
-@pytest.mark.parametrize("strike", [fail, die])
-def test_the_run_opens_whole_whichever_call_is_struck(tmp_path, monkeypatch, strike, after):
+@pytest.mark.parametrize("inject", [fail, die])
+def test_the_run_opens_whole_whichever_call_has_a_fault(tmp_path, monkeypatch, inject, after):
     monkeypatch.setattr(journal, "KEPT_ENTRIES", 3)
     monkeypatch.setattr(retry, "_BACKOFF", Backoff(0, 0))
     monkeypatch.setattr(os, "fsync", lambda _: None)
@@ -131,7 +131,7 @@ def test_the_run_opens_whole_whichever_call_is_struck(tmp_path, monkeypatch, str
         confirmed, calls = fork.RawValue("i"), fork.RawValue("i", nth)
 
         def live(nth=nth, root=root, confirmed=confirmed, calls=calls):
-            store = Struck(root, nth, after, strike)
+            store = FaultyStore(root, nth, after, inject)
             with contextlib.suppress(StorageError):
                 story(store, lambda part: setattr(confirmed, "value", part))
             calls.value = store.calls
@@ -139,7 +139,7 @@ def test_the_run_opens_whole_whichever_call_is_struck(tmp_path, monkeypatch, str
         (process := fork.Process(target=live)).start()
         process.join()
         has_fired = calls.value >= nth
-        assert process.exitcode == (-signal.SIGKILL if strike is die and has_fired else 0)
+        assert process.exitcode == (-signal.SIGKILL if inject is die and has_fired else 0)
 
         record = Journal(intact).read()
         state = (record.timeline, [ref.step for ref in record.checkpoints])
@@ -155,4 +155,4 @@ def test_the_run_opens_whole_whichever_call_is_struck(tmp_path, monkeypatch, str
         assert stored == heir.run.record.folders(), "what was left half done is swept up"
         if not has_fired:
             break
-    assert nth > 50 and reached >= ({0, 1, 2, 3, 4} if strike is die else {0, 4})
+    assert nth > 50 and reached >= ({0, 1, 2, 3, 4} if inject is die else {0, 4})

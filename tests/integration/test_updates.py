@@ -171,7 +171,7 @@ def test_a_hook_sees_a_batch_and_its_outputs(make):
     trainer, seen = make(), []
 
     @trainer.on_batch(every=2)
-    def look(step, batch, outputs):
+    def record(step, batch, outputs):
         seen.append((step, batch[0].shape, outputs.shape, outputs.requires_grad))
 
     trainer.fit(5)

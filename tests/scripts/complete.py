@@ -9,7 +9,7 @@ import datasets
 import torch
 import torch.nn.functional as F
 import xxhash
-from faults import due, say, strike
+from faults import due, inject, say
 from torch import nn
 
 from outlast.trainer import Batches, Csv, Ema, Recovery, Sum, Trainer, Validation, init
@@ -27,18 +27,18 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
 coming = [0]
 
 
-def maybe_strike(where):
+def maybe_inject(where):
     for what in due(options.get("faults", []), where, coming[0], trainer.rank):
-        strike(what, coming[0], model)
+        inject(what, coming[0], model)
 
 
 def loss(model, batch):
-    maybe_strike("loss")
+    maybe_inject("loss")
     return 300 * F.cross_entropy(model(x[batch["id"]]), y[batch["id"]])
 
 
 def evaluate(model, rows):
-    maybe_strike("validation")
+    maybe_inject("validation")
     logits = model(x[rows])
     return {"loss": F.cross_entropy(logits, y[rows]), "right": Sum((logits.argmax(1) == y[rows]).sum())}
 

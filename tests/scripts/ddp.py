@@ -11,7 +11,7 @@ had_preload = "wave" in sys.modules
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
-from faults import due, say, strike  # noqa: E402
+from faults import due, inject, say  # noqa: E402
 
 options = json.loads(sys.argv[1])
 faults, is_endless = options.get("faults", []), options.get("endless")
@@ -39,7 +39,7 @@ model = torch.nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(done + 1, 10**6 if is_endless else options.get("steps", 12) + 1):
     for what in due(faults, "loss", step, rank):
-        strike(what, step)
+        inject(what, step)
     optimizer.zero_grad()
     model(torch.full((2, 4), (step % 13 + rank) / 10)).square().mean().backward()
     optimizer.step()

@@ -22,11 +22,11 @@ def due(faults, where, step, rank):
     for number, fault in enumerate(faults):
         is_here = fault["rank"] in (rank, None) and str(fault["node"]) in ("None", os.environ.get("NODE"))
         if fault["where"] == where and fault["step"] in (step, None) and is_here:
-            tally = Path(f"strikes-{number}-{rank if fault['node'] is None else 'of-node'}")
+            tally = Path(f"injected-{number}-{rank if fault['node'] is None else 'of-node'}")
             if not tally.exists() or tally.stat().st_size < fault["times"]:
                 with tally.open("a") as file:
                     file.write("x")
-                say("struck", what=fault["what"], step=step, rank=rank)
+                say("injected", what=fault["what"], step=step, rank=rank)
                 yield fault["what"]
 
 
@@ -38,7 +38,7 @@ def ordered():
             yield path.stem.removeprefix("order-")
 
 
-def strike(what, step, model=None):
+def inject(what, step, model=None):
     match what:
         case "kill":
             os.kill(os.getpid(), signal.SIGKILL)

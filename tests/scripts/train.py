@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import xxhash
-from faults import due, little_memory, ordered, say, strike
+from faults import due, inject, little_memory, ordered, say
 from torch import nn
 
 from outlast.trainer import Batches, Loss, Trainer, init
@@ -81,14 +81,14 @@ class Net(nn.Module):
         return logits + self.sometimes if not options.smooth and x[0, 0] > 1 else logits
 
 
-def maybe_strike(where, step):
+def maybe_inject(where, step):
     rank = trainer.rank if "trainer" in globals() else int(os.environ.get("RANK", 0))
-    struck = list(due(options.faults, where, step, rank))
+    injected = list(due(options.faults, where, step, rank))
     if options.takes_orders and where == "loss":
-        struck += ordered()
-    for what in struck:
-        strike(what, step, globals().get("model"))
-    return struck
+        injected += ordered()
+    for what in injected:
+        inject(what, step, globals().get("model"))
+    return injected
 
 
 def digest():
@@ -96,38 +96,38 @@ def digest():
     return xxhash.xxh3_128_hexdigest(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors))
 
 
-def strike_in_transfer(*_):
+def inject_in_transfer(*_):
     if any(frame.name == "send_state" for frame in traceback.extract_stack()):
-        maybe_strike("transfer", scheduler.last_epoch)
+        maybe_inject("transfer", scheduler.last_epoch)
 
 
 def loss(model, batch):
     x, y, tokens = batch
     step = scheduler.last_epoch + 1
-    struck = maybe_strike("loss", step)
+    injected = maybe_inject("loss", step)
     if options.bytes_per_sample and step >= 5:
         with little_memory():
             torch.empty(len(x) * options.bytes_per_sample, dtype=torch.uint8)
     logits = model(x)
     logits.register_hook(
-        lambda grad: grad * float("nan") if "nan" in maybe_strike("backward", step) else grad
+        lambda grad: grad * float("nan") if "nan" in maybe_inject("backward", step) else grad
     )
     value = (F.cross_entropy(logits, y, reduction="none") * tokens).sum() / tokens.sum()
-    return Loss(value * float("nan") if "nan" in struck else value, tokens.sum())
+    return Loss(value * float("nan") if "nan" in injected else value, tokens.sum())
 
 
 if options.own_group:
     dist.init_process_group("gloo")
 device = init(seed=1)
-maybe_strike("start", 0)
+maybe_inject("start", 0)
 if options.barrier_first:
     dist.barrier()
 data = Batches(Augmented(), size=24, micro_size=8 if options.smooth else 5, workers=options.workers)
 model = Net(options.width).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
 scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [15, 33], 0.5)
-optimizer.register_step_post_hook(lambda *_: maybe_strike("update", scheduler.last_epoch + 1) and None)
-optimizer.register_state_dict_pre_hook(strike_in_transfer)
+optimizer.register_step_post_hook(lambda *_: maybe_inject("update", scheduler.last_epoch + 1) and None)
+optimizer.register_state_dict_pre_hook(inject_in_transfer)
 trainer = Trainer(model, optimizer, loss, data, scheduler=scheduler, save_every=options.save_every)
 trainer._link.collective_timeout_s = options.collective_timeout_s or trainer._link.collective_timeout_s
 
@@ -140,12 +140,12 @@ try:
         say("step", number=step.number, loss=step.loss, replayed=step.replayed, **place, **usage)
         time.sleep(options.pace_s)
         if os.path.exists("told"):
-            maybe_strike("told", step.number)
+            maybe_inject("told", step.number)
         if step.replayed:
-            maybe_strike("replay", step.number)
+            maybe_inject("replay", step.number)
         if options.endless and trainer.is_main and os.path.exists("stop"):
             break
-        if "break" in maybe_strike("body", step.number):
+        if "break" in maybe_inject("body", step.number):
             break
         awaits_upload = step.number <= options.awaits_uploads_until and not options.endless
         if awaits_upload and (step.number + 1) % options.save_every == 0:
@@ -157,10 +157,10 @@ try:
                 say("paused")
                 time.sleep(options.pause_s)
 except ValueError:
-    maybe_strike("handler", 0)
+    maybe_inject("handler", 0)
     raise
 
-maybe_strike("end", 0)
+maybe_inject("end", 0)
 ranks = torch.ones(1, device=device)
 if options.reduce_at_end:
     dist.all_reduce(ranks)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn
 import torch.nn.functional as F
-from faults import due, say, strike
+from faults import due, inject, say
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -69,12 +69,12 @@ coming = [0]
 
 
 def loss(model, batch):
-    struck = list(due(options.faults, "loss", coming[0], rank))
-    for what in struck:
-        strike(what, coming[0])
+    injected = list(due(options.faults, "loss", coming[0], rank))
+    for what in injected:
+        inject(what, coming[0])
     inputs, targets, tokens = batch
     errors = F.mse_loss(model(inputs), targets, reduction="none").mean(1) * (
-        float("nan") if "nan" in struck else 1
+        float("nan") if "nan" in injected else 1
     )
     return errors.mean() if options.guard else Loss((errors * tokens).sum() / tokens.sum(), tokens.sum())
 

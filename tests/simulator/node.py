@@ -124,7 +124,7 @@ class SimulatedHealth:
     def diagnose(self, rank, ending):
         return failures.crash(rank, ending.message if isinstance(ending, Crashed) else str(ending))
 
-    def look(self, job_status, now):
+    def check(self, job_status, now):
         return None
 
     def status(self, unreachable, is_stopping):

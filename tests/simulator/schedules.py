@@ -21,10 +21,10 @@ def simulate(seed, trace=None):
         step_s=chance.choice([0.05, 0.15, 0.3]),
         replaces_nodes=True,
     )
-    return Job(seed, shape, trace).run(_strike_at_random)
+    return Job(seed, shape, trace).run(_inject_at_random)
 
 
-def _strike_at_random(job):
+def _inject_at_random(job):
     chance = job.chance
     job.sleep((1 + _STEPS * job.shape.step_s) * chance.random())
     for _ in range(chance.randint(1, 6)):

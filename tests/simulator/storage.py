@@ -41,13 +41,13 @@ class RemoteStore(Store):
 
     def __init__(self, bucket, scheduler, chance):
         self._bucket, self._scheduler, self._chance = bucket, scheduler, chance
-        self._troubles = []
+        self._disturbances = []
         # The next host to write to the journal freezes for this long, just before its request is sent.
         self.freeze_writer_s = 0
 
     def disturb(self, host, seconds, delay_s=0.0, failure_rate=0.0):
         """For one host, or with None for all."""
-        self._troubles.append((host, self._scheduler.now + seconds, delay_s, failure_rate))
+        self._disturbances.append((host, self._scheduler.now + seconds, delay_s, failure_rate))
 
     def read(self, key, max_bytes=None):
         return self._call(self._bucket.read, key)
@@ -71,7 +71,7 @@ class RemoteStore(Store):
     def _call(self, call, *arguments):
         scheduler, draw = self._scheduler, self._chance.random
         delay_s, fails = 0.01, False
-        for host, until, longest_s, failure_rate in self._troubles:
+        for host, until, longest_s, failure_rate in self._disturbances:
             if until > scheduler.now and host in (None, scheduler.process.root):
                 delay_s, fails = max(delay_s, longest_s), fails or draw() < failure_rate
         # Either the request or its reply is slow, and then that is the one that may be lost.

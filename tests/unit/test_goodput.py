@@ -8,7 +8,7 @@ from outlast.daemon.control.goodput import GoodputTracker
 from outlast.ops.schema.tally import Tally
 
 
-class Books:
+class Driver:
     """A GoodputTracker with a clock that only `wait` moves."""
 
     def __init__(self, losing_to="startup", **tally):
@@ -27,24 +27,24 @@ class Books:
 
 
 def test_each_second_goes_to_what_it_was_spent_on():
-    books = Books()
-    goodput = books.goodput
-    books.wait(8)
-    books.train(1, 2, 3)
-    books.train(4, stall_s=1)
-    books.wait(30)
+    driver = Driver()
+    goodput = driver.goodput
+    driver.wait(8)
+    driver.train(1, 2, 3)
+    driver.train(4, stall_s=1)
+    driver.wait(30)
     goodput.lose_time_to("hang")
-    books.wait(3)
-    books.train(3, 4, 5)
-    books.wait(7)
+    driver.wait(3)
+    driver.train(3, 4, 5)
+    driver.wait(7)
     goodput.validated(5)
     goodput.lose_time_to("preempted")
-    books.wait(2)
+    driver.wait(2)
     goodput.step_done(6)  # The step in flight is no sign that the run has recovered.
-    books.wait(100, is_waiting=True)
-    books.wait(5)
-    books.train(7)
-    books.wait(4)
+    driver.wait(100, is_waiting=True)
+    driver.wait(5)
+    driver.train(7)
+    driver.wait(4)
     goodput.close()
 
     tally = goodput.tally
@@ -63,25 +63,25 @@ def test_a_new_term_charges_the_gap_but_not_the_steps_that_were_done_in_it():
 
 
 def test_a_fault_while_a_rollback_is_made_up_for_is_charged_only_its_own_time():
-    books = Books("preempted", furthest_step=50, step_s=2)
-    books.goodput.undone_step = 50
-    books.wait(7)
-    books.train(*range(1, 11))
-    books.goodput.lose_time_to("crash")
-    books.wait(3)
-    books.train(*range(11, 52))
-    assert books.goodput.tally.lost_s == {"preempted": 7, "crash": 3, "rollback": 100}
+    driver = Driver("preempted", furthest_step=50, step_s=2)
+    driver.goodput.undone_step = 50
+    driver.wait(7)
+    driver.train(*range(1, 11))
+    driver.goodput.lose_time_to("crash")
+    driver.wait(3)
+    driver.train(*range(11, 52))
+    assert driver.goodput.tally.lost_s == {"preempted": 7, "crash": 3, "rollback": 100}
 
 
 @given(
     st.lists(st.tuples(st.sampled_from(["blame", "step", "wait", "validate", "resume"]), st.integers(0, 9)))
 )
 def test_no_figure_falls_and_no_second_is_lost_or_counted_twice(happenings):
-    books = Books()
-    goodput = books.goodput
+    driver = Driver()
+    goodput = driver.goodput
     for what, number in happenings:
         before = goodput.tally
-        books.wait(number, is_waiting=what == "wait")
+        driver.wait(number, is_waiting=what == "wait")
         {
             "blame": lambda _: goodput.lose_time_to("crash"),
             "step": lambda step: goodput.step_done(step, stall_s=step % 3),
@@ -91,4 +91,4 @@ def test_no_figure_falls_and_no_second_is_lost_or_counted_twice(happenings):
         assert after.useful_s >= before.useful_s
         assert all(after.lost_s[cause] >= seconds for cause, seconds in before.lost_s.items())
     goodput.close()
-    assert goodput.tally.total_s == pytest.approx(books.now)
+    assert goodput.tally.total_s == pytest.approx(driver.now)

@@ -19,25 +19,25 @@ class Rank:
         return ""
 
 
-def first_blamed(watch, ranks, seconds):
+def first_blamed(detector, ranks, seconds):
     for now in seconds:
         for rank in ranks:
             if rank.progress.phase is Phase.AWAITING_PEERS:
                 rank.progress.show_alive()
-        if found := watch.look(ranks, now, uses_trainer=True, all_present=True):
+        if found := detector.check(ranks, now, uses_trainer=True, all_present=True):
             return found[0], now
-        if found := watch.stuck and find_deadlock(watch.stuck):
+        if found := detector.stuck and find_deadlock(detector.stuck):
             return next(rank for rank in ranks if rank.number == found[0]), now
     return None
 
 
 def test_a_rank_that_waited_for_a_hung_one_gets_time_to_regroup():
-    watch = HangDetector(Timeouts(step_s=10), now=0)
+    detector = HangDetector(Timeouts(step_s=10), now=0)
     waiting, hung = Rank(0, Phase.AWAITING_PEERS), Rank(1, Phase.COMPUTING)
-    assert first_blamed(watch, [waiting, hung], range(30)) == (hung, 11)
-    assert first_blamed(watch, [waiting], range(12, 30)) == (waiting, 21)
+    assert first_blamed(detector, [waiting, hung], range(30)) == (hung, 11)
+    assert first_blamed(detector, [waiting], range(12, 30)) == (waiting, 21)
 
 
 def test_time_that_the_agent_itself_spent_frozen_is_not_held_against_a_rank():
-    watch, rank = HangDetector(Timeouts(step_s=10), now=0), Rank(0, Phase.COMPUTING)
-    assert first_blamed(watch, [rank], [0, 1, 500, 501]) is None
+    detector, rank = HangDetector(Timeouts(step_s=10), now=0), Rank(0, Phase.COMPUTING)
+    assert first_blamed(detector, [rank], [0, 1, 500, 501]) is None

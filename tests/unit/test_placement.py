@@ -10,7 +10,7 @@ from outlast.ops.ipc.messages import ComputeTime
 
 
 @given(st.lists(st.integers(1, 4), max_size=7), st.integers(1, 3), st.integers(0, 3), st.integers(1, 24))
-def test_the_largest_allowed_world_is_seated_and_then_stays(sizes, least, more, divides):
+def test_the_largest_allowed_world_is_chosen_and_then_stays(sizes, least, more, divides):
     pool = Pool(min_nodes=least, max_nodes=least + more, world_size_divides=divides)
     worlds = [
         sum(some) for count in range(least, least + more + 1) for some in itertools.combinations(sizes, count)
@@ -19,10 +19,10 @@ def test_the_largest_allowed_world_is_seated_and_then_stays(sizes, least, more, 
     assert sum(sizes[index] for index in chosen) == max((w for w in worlds if divides % w == 0), default=0)
     assert not chosen or least <= len(chosen) <= least + more
 
-    seated_first = [
+    active_first = [
         sizes[index] for index in sorted(range(len(sizes)), key=lambda index: index not in chosen)
     ]
-    assert choose(seated_first, pool) == tuple(range(len(chosen)))
+    assert choose(active_first, pool) == tuple(range(len(chosen)))
 
 
 @given(st.sets(st.tuples(st.integers(0, 5), st.integers(0, 5)).filter(lambda cut: cut[0] != cut[1])))

@@ -96,5 +96,5 @@ def cluster(request, node, undisturbed):
 def make(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     # However slow the disk, checkpoints then fall on the steps that the tests expect.
-    monkeypatch.setattr("outlast.trainer.checkpoint.cadence._PATIENCE_S", 120)
+    monkeypatch.setattr("outlast.trainer.checkpoint.cadence._UPLOAD_WAIT_S", 120)
     return functools.partial(make_trainer, tmp_path)

@@ -31,7 +31,7 @@ from outlast.storage.checkpoint.reader import Reader
 from outlast.storage.run.record import Peer
 from rig.jobs import outlast
 
-STORED_RUN = Path(__file__).parent / "stored_runs/format-1"
+STORED_RUN = Path(__file__).parents[1] / "stored_runs/format-1"
 EDGES = [-1, 0, 1, 2**31, 2**62, 2**63 - 1, -(2**63), 1e308, -1e308, "", "F64", "../x", "/etc/x", "a\0\n\x1b"]
 TAGS = ["tensor", "complex", "array", "scalar", "int", "float", "bytes", "deque", "defaultdict", "dtype"]
 TAGS += ["device", "size", "set", "tuple", "dict", "counter"]

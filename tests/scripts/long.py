@@ -9,7 +9,7 @@ from outlast.trainer import Batches, Trainer, init
 from outlast.trainer.checkpoint import cadence
 
 options = json.loads(sys.argv[1])
-cadence._PATIENCE_S = 120  # However slow the machine, no checkpoint is then left out.
+cadence._UPLOAD_WAIT_S = 120  # However slow the machine, no checkpoint is then left out.
 init(seed=0)
 model = torch.nn.Linear(4, 1)
 trainer = Trainer(

@@ -10,7 +10,7 @@ from ..runtime.link import Link
 
 # A due snapshot waits for the previous upload, until that upload is this old. This keeps checkpoints on
 # multiples of `save_every` when steps are faster than uploads.
-_PATIENCE_S = 1.0
+_UPLOAD_WAIT_S = 1.0
 
 
 class Cadence:
@@ -40,7 +40,7 @@ class Cadence:
         if self.is_due(step) and not link.slot_is_free.is_set():
             link.progress.show(Phase.SAVING)
             with self.stalling():
-                link.slot_is_free.wait(link.snapshot_time + _PATIENCE_S - system.now())
+                link.slot_is_free.wait(link.snapshot_time + _UPLOAD_WAIT_S - system.now())
         return not link.slot_is_free.is_set()
 
     def admits(self, step: int, busy: bool, requested: bool) -> bool:

@@ -80,7 +80,7 @@ def _rows(status: dict[str, Any]) -> list[tuple[str, str]]:
     elif status["waiting"]:
         state = "running, but waiting for nodes"
     nodes = status["coordinator"] and (
-        f"{status['nodes']} {'training' if state == 'running' else 'seated'}, {status['spare_nodes']} spare; "
+        f"{status['nodes']} {'training' if state == 'running' else 'active'}, {status['spare_nodes']} spare; "
         f"coordinator {status['coordinator']}"
     )
     step = f"{status['step']}" + (f" of {status['total_steps']}" if status["total_steps"] else "")

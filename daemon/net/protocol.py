@@ -12,6 +12,8 @@ from ...storage.run.record import Peer
 from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed
 from ..settings import MAX_RANKS
 
+# Raise it when a message changes, so that the handshake refuses an agent that would misread it.
+PROTOCOL_VERSION = 2
 MAX_HANDSHAKE_BYTES = 64 * 1024
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import xxhash
 
 from ..settings import Command, Settings
+from .protocol import PROTOCOL_VERSION
 
 
 def traits_of(settings: Settings) -> dict[str, str]:
     pool, rules = settings.pool, settings.rules
     traits = {
         "Outlast": importlib.metadata.version("outlast"),
+        "Outlast's protocol": PROTOCOL_VERSION,
         "torch": importlib.metadata.version("torch"),
         "script": settings.command.name,
         "script's checksum": _checksum_of(settings.command),

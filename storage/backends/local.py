@@ -55,6 +55,13 @@ class LocalStore(Store):
                 for name in names
             )
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = {}
+        for key in self.keys(folder):
+            with self._explained("list"), contextlib.suppress(FileNotFoundError):
+                found[key] = (self._root / key).stat().st_size
+        return found
+
     def delete(self, key: str) -> None:
         with self._explained("delete from"):
             (self._root / key).unlink(missing_ok=True)

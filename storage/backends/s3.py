@@ -56,17 +56,21 @@ class S3Store(Store):
         return False
 
     def keys(self, folder: str) -> list[str]:
+        return sorted(self.sizes(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
         # Not ls(), which tries the parent folder when this one is empty, and that may be forbidden.
         request = {"Bucket": self._bucket, "Prefix": f"{self._prefix}{folder}/"}
-        found: list[str] = []
+        found: dict[str, int] = {}
         with self._explained("list", "ListObjectsV2"):
             while True:
                 page = self._fs.call_s3("list_objects_v2", timeout=_BASE_TIMEOUT_S, **request)
-                found += [item["Key"].removeprefix(self._prefix) for item in page.get("Contents", ())]
+                for item in page.get("Contents", ()):
+                    found[item["Key"].removeprefix(self._prefix)] = item["Size"]
                 if not page.get("IsTruncated"):
                     break
                 request["ContinuationToken"] = page["NextContinuationToken"]
-        return sorted(found)
+        return found
 
     def delete(self, key: str) -> None:
         with self._explained("delete from", "DeleteObject", expected=("NoSuchKey",)):

@@ -38,6 +38,10 @@ class Store(ABC):
         """Every key below the folder, sorted."""
 
     @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size in bytes of every key below the folder."""
+
+    @abstractmethod
     def delete(self, key: str) -> None:
         """Does nothing if the key is absent."""
 

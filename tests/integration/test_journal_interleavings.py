@@ -15,39 +15,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from outlast.daemon.control.election import Election, HandshakeFailure
 from outlast.daemon.control.run_state import Rules
 from outlast.ops.ipc.messages import Contents, Position
-from outlast.storage import Journal, Run, StorageError, Store
+from outlast.storage import Journal, Run, StorageError
 from outlast.storage.checkpoint.manifest import Upload, write_manifest
 from outlast.storage.run import journal
 from outlast.storage.run.heartbeat import Progress, write_heartbeat
 from outlast.storage.run.record import Retention, committed
 from outlast.storage.run.run import new_peer
+from simulator.storage import Bucket
 
 EXPIRY_S = 6
-
-
-class Memory(Store):
-    url = "memory"
-
-    def __init__(self):
-        self.files = {}
-
-    def read(self, key, max_bytes=None):
-        return self.files.get(key)
-
-    def write(self, key, data):
-        self.files[key] = data
-
-    def create(self, key, data):
-        if key in self.files:
-            return False
-        self.files[key] = data
-        return True
-
-    def keys(self, folder):
-        return sorted(key for key in self.files if key.startswith(f"{folder}/"))
-
-    def delete(self, key):
-        self.files.pop(key, None)
 
 
 class Ended(BaseException):
@@ -137,7 +113,7 @@ def persistently(call):
 class Interleavings(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.store, self.writers, self.acknowledged = Memory(), [], []
+        self.store, self.writers, self.acknowledged = Bucket(), [], []
         self.elected, self.now = [], 0.0
         # So few that a paused writer often wakes to find its next number used and pruned.
         self.pruning = mock.patch.object(journal, "KEPT_ENTRIES", 2)

@@ -29,6 +29,9 @@ class Bucket(Store):
         prefix = f"{folder}/"
         return sorted([key for key in self.files if key.startswith(prefix)])
 
+    def sizes(self, folder):
+        return {key: len(self.files[key]) for key in self.keys(folder)}
+
     def delete(self, key):
         if self.files.pop(key, None) is not None:
             self.on_change(key)
@@ -64,6 +67,9 @@ class RemoteStore(Store):
 
     def keys(self, folder):
         return self._call(self._bucket.keys, folder)
+
+    def sizes(self, folder):
+        return self._call(self._bucket.sizes, folder)
 
     def delete(self, key):
         self._call(self._bucket.delete, key)

@@ -28,7 +28,7 @@ gpuResource: nvidia.com/gpu
 # 0 is one for each GPU, or one if there is none.
 ranksPerNode: 0
 resources: {}
-# /dev/shm. It holds the pod's share of a snapshot, and counts toward its memory limit.
+# /dev/shm. It holds the batches of a data loader's workers, and counts toward its memory limit.
 sharedMemory: 8Gi
 
 # From SIGTERM to SIGKILL. Set it to no more than the node really gives.

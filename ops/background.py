@@ -25,6 +25,18 @@ def in_background(call: Callable[[], T]) -> Future[T]:
     return future
 
 
+def run_detached(call: Callable[[], None], warn: Callable[[str], None]) -> None:
+    """For work whose result nobody reads, so that its failure is still seen."""
+
+    def work() -> None:
+        try:
+            call()
+        except Exception as error:
+            warn(f"a background task has failed: {error!r}")
+
+    system.start_thread(work)
+
+
 def for_each(call: Callable[[Item], None], items: Iterable[Item], threads: int = 4) -> None:
     """Calls `call` on each item in parallel. After a failure, waits for running calls and starts no more."""
     todo = list(items)[::-1]

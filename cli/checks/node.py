@@ -1,42 +1,54 @@
-"""Looks at this machine's shared memory and devices."""
+"""Looks at this machine's memory and devices."""
 
 import glob
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 
+import psutil
+
+from ...daemon.health.cgroup import Cgroup
 from ...daemon.workers.node import BAD_DEVICE_ADVICE, DEVICE_CHECK_TIMEOUT_S
-from ...ops.errors import OutlastError
 from ...ops.quantities import format_duration, format_size
 from ...ops.schema.events import clean_text
 from ...storage import Store
-from ...storage.checkpoint.slot import SHARED_MEMORY, SHARED_MEMORY_ADVICE, new_slot
+from ...storage.checkpoint.slot import SHARED_MEMORY, SHARED_MEMORY_ADVICE
 from .finding import Finding, checkpoint_bytes
 
-# The warning threshold if the state's size is unknown. Docker and Kubernetes default to 64 MiB.
+# Docker and Kubernetes default to 64 MiB.
 _LITTLE_SHARED_MEMORY_BYTES = 1024**3
 
 
 def check_node(store: Store, state_bytes: int | None) -> Iterator[Finding]:
-    yield _shared_memory(state_bytes or checkpoint_bytes(store))
+    yield _memory(state_bytes or checkpoint_bytes(store))
+    yield _shared_memory()
     yield _devices()
 
 
-def _shared_memory(state_bytes: int | None) -> Finding:
+def _memory(state_bytes: int | None) -> Finding:
+    total = min(psutil.virtual_memory().total, Cgroup().limit_bytes or math.inf)
+    found = f"this node may use {format_size(int(total))}"
+    if not state_bytes:
+        return Finding("memory", "ok", found)
+    found += f"; a snapshot takes {format_size(state_bytes)} if it is left alone"
+    if 2 * state_bytes <= total:
+        return Finding("memory", "ok", found)
+    mend = "Give the node more memory, or raise the minimum of --nnodes so that more nodes share a snapshot."
+    return Finding("memory", "failed" if state_bytes > total else "warning", found, mend)
+
+
+def _shared_memory() -> Finding:
     try:
-        os.close(new_slot())
-    except OutlastError as error:
-        return Finding.of(SHARED_MEMORY, error)
-    usage = shutil.disk_usage(SHARED_MEMORY)
-    found = f"{format_size(usage.free)} of {format_size(usage.total)} is free"
-    if state_bytes:
-        found += f"; a snapshot takes {format_size(state_bytes)} if this node is left alone"
-    if state_bytes and usage.total < state_bytes:
-        return Finding(SHARED_MEMORY, "failed", found, SHARED_MEMORY_ADVICE)
-    if usage.free < (state_bytes or _LITTLE_SHARED_MEMORY_BYTES):
+        usage = shutil.disk_usage(SHARED_MEMORY)
+    except OSError as error:
+        found = f"a data loader's workers need it: {error.strerror}"
+        return Finding(SHARED_MEMORY, "warning", found, "Mount a tmpfs there.")
+    found = f"{format_size(usage.free)} of {format_size(usage.total)} is free for a data loader's workers"
+    if usage.free < _LITTLE_SHARED_MEMORY_BYTES:
         return Finding(SHARED_MEMORY, "warning", found, SHARED_MEMORY_ADVICE)
     return Finding(SHARED_MEMORY, "ok", found)
 

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-from ...ops.errors import UsageError
-from ...storage.backends.store import Store
-from ...storage.run.journal import Journal
 from ...storage.run.record import Peer
 from ..net.protocol import Done, FromNode, Idle, Join, RankMessage
 from ..net.traits import digest
@@ -14,12 +11,11 @@ from .launches import Launches
 
 
 class JoinReport:
-    def __init__(self, settings: Settings, me: Peer, store: Store, node: Node, launches: Launches) -> None:
+    def __init__(self, settings: Settings, me: Peer, node: Node, launches: Launches) -> None:
         self.is_idle = False
         self.is_shut_out = False
-        self._settings, self._me, self._store = settings, me, store
+        self._settings, self._me = settings, me
         self._node, self._launches = node, launches
-        self._shares_storage = settings.pool.endpoint is None
 
     def messages(self) -> Iterator[FromNode]:
         ranks = [] if self._launches.is_halting else list(self._node.ranks.values())
@@ -55,15 +51,3 @@ class JoinReport:
                 yield from (
                     RankMessage(rank.number, message) for message in (rank.hello, rank.ready) if message
                 )
-
-    def unshared_storage(self, run_id: str) -> UsageError | None:
-        """An error if this node's run folder is not the coordinator's, as can happen with a fixed address."""
-        if not self._shares_storage:
-            record = Journal(self._store).read()
-            self._shares_storage = bool(record and record.run_id == run_id)
-        if self._shares_storage:
-            return None
-        return UsageError(
-            f"a Trainer saves from every node, but {self._store.url} on {self._me.name} is not the "
-            "coordinator's folder.\nGive all nodes one --run-url, on S3 or a shared file system."
-        )

@@ -1,15 +1,16 @@
 """The agent's loop: receives the ranks' messages, checks for faults, and handles coordinator orders."""
 
+import contextlib
 from enum import Enum, auto
 
 from msgspec.structs import replace
 
 from ...ops import system
-from ...ops.background import in_background
+from ...ops.background import run_detached
 from ...ops.errors import ExitCode
-from ...ops.ipc.messages import Crashed, Fault, FromRank, Hello, Plan, Ready, Regroup, Share, ToRank
+from ...ops.ipc.messages import Crashed, Fault, FromRank, Plan, Ready, Regroup, Share, ToRank
 from ...storage.backends.probe import probe
-from ...storage.backends.store import Store
+from ...storage.backends.store import StorageError, Store
 from ...storage.run.record import Peer
 from ..control.uploader import Uploader
 from ..health.hangs import blame
@@ -50,8 +51,8 @@ class Supervisor:
         self.launches = Launches(node, reporter)
         self._settings, self._me, self._node, self._uplink = settings, me, node, uplink
         self._store, self._health, self._reporter, self._signals = store, health, reporter, signals
-        self._join_report = JoinReport(settings, me, store, node, self.launches)
-        self._uploader = Uploader(store, uplink.send_later)
+        self._join_report = JoinReport(settings, me, node, self.launches)
+        self._uploader = Uploader(store, uplink.send_later, reporter.warn)
         self._reachability = Reachability(settings.timeouts.heartbeat_s)
         self._start: p.Start | None = None
         self._next_check = self._next_status = 0.0
@@ -128,8 +129,6 @@ class Supervisor:
                 self._refuse(rank, p.End(ExitCode(code), message.message))
             case Exit() | Crashed():
                 self._fail(rank, self._health.diagnose(rank, message))
-            case Hello() if error := self._join_report.unshared_storage(self.run_id):
-                self._refuse(rank, p.End.of(error))
             case _:
                 if isinstance(message, Share):
                     self._uploader.hold(rank.number, rank.slot_fd, message)
@@ -177,6 +176,8 @@ class Supervisor:
                 self._reporter.job_status = replace(self._reporter.job_status, is_training=False)
                 for rank in self._node.active:
                     self._send_to_rank(rank, Regroup())
+            case p.WriteProof():
+                run_detached(lambda: self._write_proof(order), self._reporter.warn)
             case p.Welcome():
                 self.run_id = order.run_id
             case p.Peers():
@@ -205,15 +206,25 @@ class Supervisor:
             case p.StartUpload():
                 self._uploader.start(order)
             case p.TryStorage():
-                in_background(self._try_storage)
+                run_detached(self._try_storage, self._reporter.warn)
             case p.CancelUpload():
                 self._uploader.cancel()
             case p.End():
                 self.end = order
 
     def _try_storage(self) -> None:
-        probe(self._store)
-        self._uplink.send_later(p.StorageWorks())
+        with contextlib.suppress(StorageError):
+            probe(self._store)
+            self._uplink.send_later(p.StorageWorks())
+
+    def _write_proof(self, order: p.WriteProof) -> None:
+        try:
+            self._store.write(order.key, b"")
+        except StorageError as error:
+            # At a fixed address, a node without storage may still run an unchanged script.
+            if not (error.refused and self._settings.pool.endpoint):
+                return self._reporter.warn(f"this node cannot join the job yet: {error}")
+        self._uplink.send_later(p.ProofWritten())
 
     def _send_to_rank(self, rank: Rank, message: ToRank) -> None:
         if isinstance(message, Plan):

@@ -34,7 +34,7 @@ from .run_state import RunState
 from .snapshots import Snapshots
 from .storage_health import StorageHealth
 from .stragglers import Stragglers
-from .uploader import Stored, UploadFailed
+from .uploader import UploadReport
 
 _REPEAT_SAVE_REQUEST_S = 1
 
@@ -103,7 +103,7 @@ class ControlCore(Generic[Node]):
             self._run_state.fault(diverged)
             self.apply(inputs.Interrupt())
 
-    def receive_upload(self, node: Node, report: Stored | UploadFailed, now: float) -> None:
+    def receive_upload(self, node: Node, report: UploadReport, now: float) -> None:
         self.snapshots.receive(node, report, now)
 
     def request(self, request: Request, step: int) -> None:
@@ -248,7 +248,7 @@ class ControlCore(Generic[Node]):
         return self._keep_waiting(now)
 
     def _keep_waiting(self, now: float) -> bool:
-        self._waiting_since = self._waiting_since or now
+        self._waiting_since = max(self._waiting_since or now, self.snapshots.progressed_at or 0)
         limit_s = self._settings.save_timeout_s
         # If all nodes are leaving, their own shutdown deadline and exit code apply instead.
         if now - self._waiting_since > limit_s and self._placement.has_usable_nodes:

@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 
 from ...ops import system
 from ...ops.background import in_background
+from ...storage.backends import unexpected
 from ...storage.backends.store import StorageError
 from ...storage.run.heartbeat import (
     EXPIRY_S,
@@ -41,7 +43,7 @@ class RunMaintenance:
         self._closing = system.new_event()
         # Separate threads, so that a long prune does not delay the heartbeat.
         self._workers = [in_background(self._keep_catching_up), in_background(self._keep_beating)]
-        in_background(self._keep_collecting)
+        self._collector = in_background(self._keep_collecting)
 
     def requests(self) -> Iterator[Request]:
         """Yields the requests that have arrived since the last call."""
@@ -49,8 +51,8 @@ class RunMaintenance:
             yield self._requests.popleft()
 
     def check(self) -> None:
-        """Raises if another process has taken the run over."""
-        for worker in self._workers:
+        """Raises what has ended a background thread, such as Deposed if another process has the run."""
+        for worker in (*self._workers, self._collector):
             if worker.done() and not self._closing.is_set():
                 worker.result()
 
@@ -67,15 +69,14 @@ class RunMaintenance:
             if system.now() - checked_at > self._beat_s:
                 checked_at = system.now()
                 with contextlib.suppress(StorageError):
-                    self._run.check()
+                    unexpected.attempt(self._store, self._run.check)
         self._committer.catch_up(is_last=True)
 
     def _keep_collecting(self) -> None:
         inbox = Inbox(self._store, self._term)
         while not self._closing.wait(_COLLECT_EVERY_S):
             with contextlib.suppress(StorageError):
-                for request in inbox.collect():
-                    self._requests.append(request)
+                unexpected.attempt(self._store, lambda: self._requests.extend(inbox.collect()))
 
     def _keep_beating(self) -> None:
         self._beat()
@@ -88,4 +89,7 @@ class RunMaintenance:
 
     def _beat(self) -> None:
         with contextlib.suppress(StorageError):
-            write_heartbeat(self._store, self._term, self.progress, self._timeout_s)
+            write = functools.partial(
+                write_heartbeat, self._store, self._term, self.progress, self._timeout_s
+            )
+            unexpected.attempt(self._store, write)

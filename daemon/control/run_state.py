@@ -122,9 +122,8 @@ class RunState:
 
     def frozen_with(self, digest: str) -> FrozenRef | None:
         refs = (*self.run.record.checkpoints, *self.run.record.abandoned)
-        return next(
-            (ref.frozen for ref in reversed(refs) if ref.frozen and ref.frozen.digest == digest), None
-        )
+        stored = [ref.frozen for ref in refs if ref.frozen and ref.frozen.folder not in self._damaged]
+        return next((frozen for frozen in reversed(stored) if frozen.digest == digest), None)
 
     def has_saved(self, position: Position) -> bool:
         whole = self.whole_checkpoints
@@ -237,6 +236,13 @@ class RunState:
         # It stays in the record until the next commit, so it can still be used if its files are repaired.
         self._damaged.add(ref.folder)
         self.emit("checkpoint_damaged", ref.step, message=f"passing over a damaged checkpoint: {reason}")
+
+    def mark_frozen_damaged(self, frozen: FrozenRef, reason: str) -> None:
+        """The next snapshot then has the frozen parameters again."""
+        self._damaged.add(frozen.folder)
+        for ref in self.whole_checkpoints:
+            if ref.frozen == frozen:
+                self.mark_damaged(ref, reason)
 
     def commit(self, ref: CheckpointRef, position: Position, incident: bool) -> bool:
         """Adds a checkpoint to the record. Returns False if a rollback has abandoned its timeline."""

@@ -13,7 +13,7 @@ from ...storage.checkpoint.manifest import FileEntry
 from ...storage.run.run import Run
 from .effects import Commit, Effect, Node, RankId, Remove, Upload
 from .storage_health import StorageHealth
-from .uploader import CancelUpload, StartUpload, Stored, UploadFailed
+from .uploader import CancelUpload, StartUpload, Stored, UploadFailed, UploadReport
 
 
 @dataclass
@@ -21,6 +21,7 @@ class _PendingCheckpoint(Generic[Node]):
     folder: str
     share: Share
     started: float
+    progressed_at: float
     # The nodes that are still uploading, each with its number of failures since `proven_at`.
     uploading: dict[Node, int]
     files: dict[str, FileEntry] = field(default_factory=dict)
@@ -43,8 +44,9 @@ class Snapshots(Generic[Node]):
         return self._pending.share.position.step if self._pending else None
 
     @property
-    def uploading_since(self) -> float | None:
-        return self._pending.started if self._pending else None
+    def progressed_at(self) -> float | None:
+        """When the upload under way began, or last got a file in."""
+        return self._pending.progressed_at if self._pending else None
 
     def add(
         self, rank: RankId[Node], share: Share, ranks: Collection[RankId[Node]], now: float
@@ -58,13 +60,13 @@ class Snapshots(Generic[Node]):
             return diverged
         whole = replace(shares[0], contents=merge([each.contents for each in shares]))
         folder = self._run.new_folder(share.position.step, share.incident)
-        self._pending = _PendingCheckpoint(folder, whole, now, {each.node: 0 for each in ranks})
+        self._pending = _PendingCheckpoint(folder, whole, now, now, {each.node: 0 for each in ranks})
         for node in list(self._pending.uploading):
             numbers = tuple(each.number for each in ranks if each.node is node)
             self._perform(Upload(node, StartUpload(folder, numbers, self._storage.gives_up_if_refused)))
         return None
 
-    def receive(self, node: Node, report: Stored | UploadFailed, now: float) -> None:
+    def receive(self, node: Node, report: UploadReport, now: float) -> None:
         pending = self._pending
         if not pending or pending.folder != report.folder or node not in pending.uploading:
             return
@@ -77,6 +79,9 @@ class Snapshots(Generic[Node]):
             except StorageError:
                 self._perform(Remove(pending.folder))
                 raise
+        pending.progressed_at = now
+        if not isinstance(report, Stored):
+            return
         del pending.uploading[node]
         pending.files |= report.files
         if report.files and pending.proven_at is None:

@@ -1,20 +1,25 @@
 """Uploads one node's shares of a snapshot from shared memory, even if the ranks die meanwhile."""
 
+import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from msgspec import Struct
 
 from ...ops import system
-from ...ops.background import in_background
+from ...ops.background import run_detached
+from ...ops.errors import OutlastError
 from ...ops.ipc.messages import Extent, Share
 from ...ops.schema.stored import CheckpointRef
+from ...storage.backends import unexpected
 from ...storage.backends.retry import retry
 from ...storage.backends.store import StorageError, Store
 from ...storage.checkpoint.manifest import FileEntry, Upload
 from ...storage.checkpoint.slot import sources_in
+
+_PROGRESS_EVERY_S = 0.5
 
 
 class StartUpload(Struct, frozen=True, tag=True):
@@ -34,6 +39,12 @@ class Stored(Struct, frozen=True, tag=True):
     files: dict[str, FileEntry]
 
 
+class UploadProgressed(Struct, frozen=True, tag=True):
+    """Further files are in storage."""
+
+    folder: str
+
+
 class UploadFailed(Struct, frozen=True, tag=True):
     """One attempt has failed."""
 
@@ -42,10 +53,19 @@ class UploadFailed(Struct, frozen=True, tag=True):
     refused: bool
 
 
+UploadReport = Stored | UploadProgressed | UploadFailed
+
+
+class _Cancelled(OutlastError):
+    pass
+
+
 class Uploader:
-    def __init__(self, store: Store, report: Callable[[Stored | UploadFailed], None]) -> None:
+    def __init__(
+        self, store: Store, report: Callable[[UploadReport], None], warn: Callable[[str], None]
+    ) -> None:
         """`report` is called from another thread."""
-        self._store, self._report = store, report
+        self._store, self._report, self._warn = store, report, warn
         self._shares: dict[int, tuple[int, Share]] = {}
         self._over = system.new_event()
         self._over.set()
@@ -60,7 +80,7 @@ class Uploader:
         """Remembers the share that local rank `number` has put in its slot."""
         self._shares[number], self._folder = (slot_fd, share), ""
 
-    def start(self, order: StartUpload) -> Future[None]:
+    def start(self, order: StartUpload) -> None:
         self.cancel()
         shares = [self._shares[number] for number in order.numbers]
         self._folder, self._over = order.folder, system.new_event()
@@ -70,8 +90,7 @@ class Uploader:
             for name, extent in share.files.items()
         }
         sources = {name: read for fd, share in shares for name, read in sources_in(fd, share.files).items()}
-        upload, over = Upload(self._store, order.folder, sources), self._over
-        return in_background(lambda: self._upload(upload, order, over))
+        run_detached(functools.partial(self._upload, order, sources, self._over), self._warn)
 
     def cancel(self) -> None:
         self._over.set()
@@ -80,13 +99,37 @@ class Uploader:
         """The checkpoint's files that are still in this node's slots."""
         return self._in_memory if ref and ref.folder == self._folder else {}
 
-    def _upload(self, upload: Upload, order: StartUpload, over: threading.Event) -> None:
-        def on_failure(error: StorageError) -> None:
-            self._report(UploadFailed(order.folder, str(error), error.refused))
-            if over.is_set() or (error.refused and order.gives_up_if_refused):
-                raise error
+    def _upload(
+        self, order: StartUpload, sources: dict[str, Callable[[], bytes]], over: threading.Event
+    ) -> None:
+        reported_files, reported_at = 0, system.now()
 
+        def before_file() -> None:
+            nonlocal reported_files, reported_at
+            if over.is_set():
+                raise _Cancelled
+            if len(upload.written) > reported_files and system.now() - reported_at > _PROGRESS_EVERY_S:
+                reported_files, reported_at = len(upload.written), system.now()
+                self._report(UploadProgressed(order.folder))
+
+        def on_failure(error: StorageError) -> None:
+            if over.is_set():
+                raise _Cancelled
+            self._report(UploadFailed(order.folder, str(error), error.refused))
+            if error.refused and order.gives_up_if_refused:
+                raise _Cancelled
+
+        upload = Upload(self._store, order.folder, sources, before_file)
         try:
-            self._report(Stored(order.folder, retry(upload.attempt, on_failure)))
+            files = retry(lambda: unexpected.attempt(self._store, upload.attempt), on_failure)
+            # Once cancelled, the slot may have been written to while the last files were read from it.
+            if over.is_set():
+                raise _Cancelled
+            self._report(Stored(order.folder, files))
+        except _Cancelled:
+            over.set()
+            # The coordinator's own deletion may have come before this node's last write.
+            with contextlib.suppress(StorageError):
+                upload.remove()
         finally:
             over.set()

@@ -74,7 +74,7 @@ class Coordinator:
         self._maintenance = RunMaintenance(
             run, committer, run.earlier_progress, timeouts.beat_s, timeouts.heartbeat_s
         )
-        self._membership = membership = Membership(settings, run_state, own_connection)
+        self._membership = membership = Membership(settings, run_state, own_connection, wake)
         self._effects = EffectRunner(committer, wake)
         core_settings = CoreSettings(
             save_timeout_s=timeouts.save_s,
@@ -94,7 +94,7 @@ class Coordinator:
         self._monitor = JobMonitor(settings, run_state, membership, core, self._rounds)
         self._commands = OperatorCommands(run_state, membership, core, timeouts.shutdown_s)
         self._step_down = (
-            StepDownPolicy(settings, run.store, membership, core.snapshots, committer.health)
+            StepDownPolicy(settings, run.store, membership, core.snapshots, committer.health, reporter.warn)
             if self._is_elected
             else None
         )
@@ -216,13 +216,13 @@ class Coordinator:
 
     def _is_uploading_last(self, now: float) -> bool:
         """A script that exits in the middle of its loop may leave an upload under way."""
-        since = self._core.snapshots.uploading_since
+        since = self._core.snapshots.progressed_at
         return since is not None and now - since < self._settings.timeouts.save_s
 
     def _receive(self, member: Member, message: p.FromNode | Gone, now: float) -> None:
         match message:
             case p.Join():
-                self._lifecycle.join(member)
+                self._lifecycle.join(member, now)
             case p.Leaving():
                 self._lifecycle.leave(member, message, now)
             case Gone():
@@ -231,7 +231,7 @@ class Coordinator:
                 member.status = message
             case p.LogEvent():
                 self.store(message.event)
-            case p.Stored() | p.UploadFailed():
+            case p.Stored() | p.UploadProgressed() | p.UploadFailed():
                 self._core.receive_upload(member, message, now)
             case p.StorageWorks() if self._step_down:
                 self._step_down.storage_works_elsewhere(now)
@@ -241,6 +241,8 @@ class Coordinator:
                 pass  # From ranks that have been halted since.
             case p.RankMessage() | p.Failed() | p.Done() if not 0 <= message.number < member.size:
                 member.channel.is_open = False
+            case p.RankMessage(message=Hello()) if not member.shares_storage:
+                self._lifecycle.refuse_unshared_storage(member, now)
             case p.RankMessage():
                 if isinstance(message.message, Hello):
                     self._warn_of_early_collective(message.message)

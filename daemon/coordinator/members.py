@@ -25,10 +25,13 @@ class RemoteRank(RankId["Member"]):
 
 
 class Member:
-    def __init__(self, channel: MessageSocket, join: Join, is_own: bool, now: float) -> None:
+    def __init__(
+        self, channel: MessageSocket, join: Join, is_own: bool, shares_storage: bool, now: float
+    ) -> None:
         self.channel, self.join, self.peer = channel, join, join.peer
         # The coordinator's own node.
         self.is_own = is_own
+        self.shares_storage = shares_storage
         self.joined_at = now
         self.state = NodeState.HALTING
         self.ranks: list[RemoteRank] = []

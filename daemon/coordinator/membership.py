@@ -1,7 +1,7 @@
 """The nodes that are connected to the coordinator, and which of them train."""
 
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ...ops.quantities import format_duration
@@ -11,6 +11,7 @@ from ..net.protocol import FromNode, Join, Peers, ToNode
 from ..settings import Settings
 from . import placement
 from .members import Member
+from .storage_check import StorageCheck
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,22 @@ class Gone:
 
 
 class Membership:
-    def __init__(self, settings: Settings, run_state: RunState, own_connection: socket.socket) -> None:
-        self._settings, self._run_state = settings, run_state
+    def __init__(
+        self, settings: Settings, run_state: RunState, own_connection: socket.socket, wake: Callable[[], None]
+    ) -> None:
+        self._settings, self._run_state, run = settings, run_state, run_state.run
+        # At a fixed address, nodes with folders of their own may train too, so the journal proves nothing.
+        known = () if settings.pool.endpoint else run.earlier.nodes
+        self._storage_check = StorageCheck(run.store, known, settings.timeouts.heartbeat_s, wake)
         self._own_channel = MessageSocket(own_connection, FromNode)
-        # A connection maps to None until its Join arrives, and again after its member is dismissed.
+        # A connection maps to None until its Join is handled, and again after its member is dismissed.
         self._members: dict[MessageSocket, Member | None] = {self._own_channel: None}
         self._peers_changed = False
         self._announced: list[Member] = []
 
     @property
     def channels(self) -> list[MessageSocket]:
-        return list(self._members)
+        return [*self._members, *self._storage_check.channels]
 
     @property
     def members(self) -> list[Member]:
@@ -52,7 +58,7 @@ class Membership:
         return self._members.get(self._own_channel)
 
     def add(self, connection: socket.socket) -> None:
-        self._members[MessageSocket(connection, FromNode)] = None
+        self._storage_check.add(connection)
 
     def choose_from(self, members: list[Member]) -> list[Member]:
         return [
@@ -80,10 +86,16 @@ class Membership:
 
     def receive(self, now: float) -> Iterator[tuple[Member, FromNode | Gone]]:
         timeout_s = self._settings.timeouts.heartbeat_s
-        for channel in self.channels:
-            for message in channel.receive() if channel in self._members else ():
+        arrivals = {arrival.channel: arrival for arrival in self._storage_check.poll()}
+        self._members |= dict.fromkeys(arrivals)
+        for channel in list(self._members):
+            arrival = arrivals.get(channel)
+            held_back = arrival.messages if arrival else ()
+            for message in (*held_back, *channel.receive()) if channel in self._members else ():
                 if isinstance(message, Join):
-                    yield from self._add_member(channel, message, now)
+                    yield from self._add_member(
+                        channel, message, not arrival or bool(arrival.shares_storage), now
+                    )
                 if member := self._members.get(channel):
                     yield member, message
             if channel is self._own_channel or channel not in self._members:
@@ -127,11 +139,13 @@ class Membership:
         self._own_channel.close()
         close_gracefully(self.channels, timeout_s)
 
-    def _add_member(self, channel: MessageSocket, join: Join, now: float) -> Iterator[tuple[Member, Gone]]:
+    def _add_member(
+        self, channel: MessageSocket, join: Join, shares_storage: bool, now: float
+    ) -> Iterator[tuple[Member, Gone]]:
         for member in self.members:
             if member.peer.id == join.peer.id:
                 yield from self._remove(member.channel, "lost its connection")
-        self._members[channel] = Member(channel, join, channel is self._own_channel, now)
+        self._members[channel] = Member(channel, join, channel is self._own_channel, shares_storage, now)
         self._peers_changed = True
 
     def _remove(self, channel: MessageSocket, why: str) -> Iterator[tuple[Member, Gone]]:

@@ -1,6 +1,6 @@
 """Handles nodes that join the job, leave it, or are removed from it."""
 
-from ...ops.errors import ExitCode, OutlastError
+from ...ops.errors import ExitCode, OutlastError, RunInUse, UsageError
 from ...storage.run.record import Peer
 from ..control import inputs
 from ..control.core import ControlCore
@@ -36,8 +36,14 @@ class NodeLifecycle:
     def has_taken_over(self) -> bool:
         return self._core.state.term is not TermPhase.TAKING_OVER
 
-    def join(self, member: Member) -> None:
+    def join(self, member: Member, now: float) -> None:
         join, core = member.join, self._core
+        if not (member.shares_storage or self._settings.pool.endpoint):
+            error = RunInUse(
+                f"the run URL of node {member.name} is a copy of {self._run_state.run.store.url}, which is "
+                "still training.\nTo make the copy a run of its own, run `outlast stop` on the copy first."
+            )
+            return self.refuse(member, error, now)
         member.send(Welcome(self._run_state.run.record.run_id))
         self._rounds.restarts = max(self._rounds.restarts, join.restarts)
         member.place = self._takeover.place_of(member.peer)
@@ -164,6 +170,14 @@ class NodeLifecycle:
         if not member.is_active or (has_other_arguments and not self._core.state.has_met):
             return self.refuse(member, error, now)
         raise type(error)(f"on node {member.name}, {error}") if others else error
+
+    def refuse_unshared_storage(self, member: Member, now: float) -> None:
+        """Nodes that meet at a fixed address may have folders of their own, until a Trainer has to save."""
+        error = UsageError(
+            f"a Trainer saves from every node, but the run URL of {member.name} is not the coordinator's "
+            "folder.\nGive all nodes one --run-url, on S3 or a shared file system."
+        )
+        self.handle_fatal(member, End.of(error), now)
 
     def refuse_mismatches(self, now: float) -> None:
         """Refuses a node whose Hello does not match the job. If all active nodes mismatch, the job fails."""

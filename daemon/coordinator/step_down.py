@@ -1,9 +1,11 @@
 """Decides when a node that cannot write to storage sits out, and when the coordinator resigns."""
 
+import contextlib
+from collections.abc import Callable
 from concurrent.futures import Future
 
-from ...ops.background import in_background
-from ...storage.backends.store import Store
+from ...ops.background import in_background, run_detached
+from ...storage.backends.store import StorageError, Store
 from ...storage.run.outsiders import Outsider, Outsiders
 from ...storage.run.record import Peer
 from ..control.snapshots import Snapshots
@@ -26,6 +28,7 @@ class StepDownPolicy:
         membership: Membership,
         snapshots: Snapshots[Member],
         storage: StorageHealth,
+        warn: Callable[[str], None],
     ) -> None:
         self._settings = settings
         self._membership = membership
@@ -36,7 +39,7 @@ class StepDownPolicy:
         self._next_survey = self._next_trial = 0.0
         # When another node proved able to write while this one could not, and our failure count then.
         self._proof: tuple[float, int] | None = None
-        in_background(self._outsiders.clear)
+        run_detached(self._outsiders.clear, warn)
 
     def storage_works_elsewhere(self, now: float) -> None:
         self._proof = self._proof or (now, self._storage.own_failures)
@@ -56,8 +59,9 @@ class StepDownPolicy:
             self._surveying = None
         elif self._surveying and self._surveying.done():
             surveying, self._surveying = self._surveying, None
-            living = [] if surveying.exception() else surveying.result()
-            return next((each.peer for each in living if each.company >= self._settings.pool.min_nodes), None)
+            with contextlib.suppress(StorageError):
+                least = self._settings.pool.min_nodes
+                return next((each.peer for each in surveying.result() if each.company >= least), None)
         elif not self._surveying and now >= self._next_survey:
             self._next_survey = now + self._settings.timeouts.beat_s
             self._surveying = in_background(self._outsiders.living)

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from ...ops.background import in_background
+from ...ops.background import run_detached
 
 _ASK_EVERY_S = 1
 _TIMEOUT_S = 2
@@ -120,7 +120,7 @@ def watch_for_notice(
                 if notice := cloud.notice():
                     return on_notice(notice)
                 was_failing = False
-            except (OSError, ValueError) as error:
+            except Exception as error:
                 if not was_failing:
                     warn(
                         f"cannot ask {cloud.endpoint} for a preemption notice, and will keep trying: {error}"
@@ -128,4 +128,4 @@ def watch_for_notice(
                 was_failing = True
             time.sleep(_ASK_EVERY_S)
 
-    in_background(watch)
+    run_detached(watch, warn)

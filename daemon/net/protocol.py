@@ -9,7 +9,7 @@ from ...ops.ipc.messages import Fault, FromRank, ToRank
 from ...ops.ipc.rank_progress import Phase
 from ...storage.run.heartbeat import Progress
 from ...storage.run.record import Peer
-from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed
+from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed, UploadProgressed
 from ..settings import MAX_RANKS
 
 # Raise it when a message changes, so that the handshake refuses an agent that would misread it.
@@ -48,6 +48,10 @@ class Join(Struct, frozen=True, tag=True, kw_only=True):
     # Its ranks can form a group with any peers, not only those that they were started with.
     can_go_on: bool
     has_left_loop: bool
+
+
+class ProofWritten(Struct, frozen=True, tag=True):
+    """The answer to WriteProof."""
 
 
 class Idle(Struct, frozen=True, tag=True):
@@ -116,6 +120,16 @@ class End(Struct, frozen=True, tag=True):
         if self.exit_code == ExitCode.GAVE_UP:
             return GaveUp(self.reason, self.traceback)
         return UsageError(self.reason) if self.exit_code == ExitCode.USAGE else None
+
+
+class WriteProof(Struct, frozen=True, tag=True):
+    """Write an empty file of this name, so that the coordinator can check that both see the same storage."""
+
+    name: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
+
+    @property
+    def key(self) -> str:
+        return f"nodes/.proof-{self.name}"
 
 
 class Welcome(Struct, frozen=True, tag=True):
@@ -193,12 +207,14 @@ class SitOut(Struct, frozen=True, tag=True):
 
 FromNode = (
     Join
+    | ProofWritten
     | Idle
     | RankMessage
     | Failed
     | Done
     | Leaving
     | Stored
+    | UploadProgressed
     | UploadFailed
     | StorageWorks
     | NodeStatus
@@ -206,7 +222,8 @@ FromNode = (
     | End
 )
 ToNode = (
-    Welcome
+    WriteProof
+    | Welcome
     | Peers
     | JobStatus
     | Start

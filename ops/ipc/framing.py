@@ -6,12 +6,20 @@ from typing import Any
 
 import msgspec
 
+from ..errors import UsageError
+from ..quantities import format_size
+
 MAX_MESSAGE_BYTES = 256 * 1024**2
 _LENGTH = struct.Struct("<I")
 
 
 def frame(message: msgspec.Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
+    if len(body) > MAX_MESSAGE_BYTES:
+        raise UsageError(
+            f"a {type(message).__name__} message would take {format_size(len(body))}, past the limit of "
+            f"{format_size(MAX_MESSAGE_BYTES)}.\nKeep large state in a few tensors or NumPy arrays."
+        )
     return _LENGTH.pack(len(body)) + body
 
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from ...ops import system
 from ...ops.background import for_each
-from ...ops.errors import OutlastError
+from ...ops.errors import OutlastError, UsageError
 from ...ops.ipc.messages import Contents, Position
+from ...ops.quantities import format_size
 from ...ops.schema.stored import FORMAT_VERSION, CheckpointRef, FrozenRef, TensorEntry
 from ..backends.store import Store
 
@@ -50,19 +51,56 @@ def describe(data: bytes) -> FileEntry:
 class Upload:
     """Writes one node's files of a snapshot. After a failure, `attempt` goes on from where it stopped."""
 
-    def __init__(self, store: Store, folder: str, sources: dict[str, Callable[[], bytes]]) -> None:
-        self._store, self._folder, self._sources = store, folder, sources
-        self._written: dict[str, FileEntry] = {}
+    def __init__(
+        self,
+        store: Store,
+        folder: str,
+        sources: dict[str, Callable[[], bytes]],
+        before_file: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`before_file` may raise to stop the upload."""
+        self.written: dict[str, FileEntry] = {}
+        self._store, self._folder, self._sources, self._before_file = store, folder, sources, before_file
 
     def attempt(self) -> dict[str, FileEntry]:
-        for_each(self._write, sorted(self._sources.keys() - self._written.keys()))
-        return self._written
+        for_each(self._write, sorted(self._sources.keys() - self.written.keys()))
+        return self.written
+
+    def remove(self) -> None:
+        for_each(self._store.delete, [_key_of(self._folder, name) for name in self.written])
 
     def _write(self, name: str) -> None:
+        self._before_file()
         data = self._sources[name]()
-        folder = frozen_twin(self._folder) if name.startswith(FROZEN_PREFIX) else self._folder
-        self._store.write(f"{folder}/{name}", data)
-        self._written[name] = describe(data)
+        self._store.write(_key_of(self._folder, name), data)
+        self.written[name] = describe(data)
+
+
+def find_missing(store: Store, folder: str, files: dict[str, FileEntry]) -> str | None:
+    """Describes the first of a snapshot's files that storage does not show at its size."""
+    expected = {_key_of(folder, name): entry.size for name, entry in files.items()}
+    sizes: dict[str, int] = {}
+    for parent in sorted({key.rpartition("/")[0] for key in expected}):
+        sizes |= store.sizes(parent)
+    for key, size in sorted(expected.items()):
+        if key not in sizes:
+            return f"{store.url_of(key)} is missing"
+        if sizes[key] != size:
+            return f"{store.url_of(key)} has {sizes[key]} bytes, not {size}"
+    return None
+
+
+def find_missing_frozen(store: Store, frozen: FrozenRef) -> str | None:
+    try:
+        return find_missing(
+            store, frozen.folder, _read_manifest(store, frozen.folder, frozen.manifest_hash).files
+        )
+    except Damaged as error:
+        return str(error)
+
+
+def _key_of(folder: str, name: str) -> str:
+    return f"{frozen_twin(folder) if name.startswith(FROZEN_PREFIX) else folder}/{name}"
 
 
 def frozen_twin(folder: str) -> str:
@@ -85,7 +123,14 @@ def write_manifest(
         manifest = Manifest(
             format=FORMAT_VERSION, timeline=timeline, step=step, cursor=cursor, files=listed, **parts
         )
-        store.write(f"{to}/{MANIFEST}", data := msgspec.json.encode(manifest))
+        data = msgspec.json.encode(manifest)
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise UsageError(
+                f"the manifest of step {step} would take {format_size(len(data))}, past the limit of "
+                f"{format_size(MAX_MANIFEST_BYTES)}.\nIt lists {len(manifest.tensors)} tensors, and holds "
+                "all state that is not in tensors. Keep large state in a few tensors or NumPy arrays."
+            )
+        store.write(f"{to}/{MANIFEST}", data)
         return data
 
     frozen_files = [name for name in files if name.startswith(FROZEN_PREFIX)]

@@ -1,16 +1,13 @@
 """A slot is the shared memory that holds one rank's part of a snapshot."""
 
-import errno
 import functools
 import os
-import shutil
-import tempfile
 from collections.abc import Callable
 
-from ...ops.errors import UsageError
 from ...ops.ipc.messages import Extent
 from ...ops.quantities import format_size
 
+# Only the data loader's workers use it.
 SHARED_MEMORY = "/dev/shm"
 SHARED_MEMORY_ADVICE = (
     f"Give {SHARED_MEMORY} more room: --shm-size in Docker, or an emptyDir with medium Memory in Kubernetes."
@@ -18,28 +15,19 @@ SHARED_MEMORY_ADVICE = (
 
 
 def new_slot() -> int:
-    """Returns the descriptor of an unnamed file, which the kernel frees even if its holders are killed."""
-    try:
-        with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
-            return os.dup(file.fileno())
-    except OSError as error:
-        raise UsageError(
-            f"cannot keep snapshots in {SHARED_MEMORY}: {error.strerror}.\nMount a tmpfs there."
-        ) from None
+    """It is not in /dev/shm, whose size is fixed, because a rank's share grows as the job loses nodes.
+
+    The file has no name, so the kernel frees it however its holders die.
+    """
+    return os.memfd_create("outlast-slot")
 
 
 def reserve(fd: int, size: int) -> None:
-    # Allocate the pages first, because writing to a mapping on a full tmpfs raises SIGBUS.
+    # A mapping that cannot get its pages ends in SIGBUS, so claim them first.
     try:
         os.posix_fallocate(fd, 0, size)
     except OSError as error:
-        if error.errno != errno.ENOSPC:
-            raise
-        usage = shutil.disk_usage(SHARED_MEMORY)
-        raise UsageError(
-            f"{SHARED_MEMORY} is too small: a snapshot needs {format_size(size)} for each rank, and "
-            f"{format_size(usage.free)} of {format_size(usage.total)} is free.\n{SHARED_MEMORY_ADVICE}"
-        ) from None
+        raise MemoryError(f"cannot allocate {format_size(size)} for a snapshot: {error.strerror}") from None
 
 
 def read_extent(fd: int, extent: Extent) -> bytes:

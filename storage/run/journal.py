@@ -7,6 +7,7 @@ import xxhash
 
 from ...ops import system
 from ...ops.errors import OutlastError, UsageError
+from ...ops.quantities import format_size
 from ...ops.schema.stored import FORMAT_VERSION
 from ..backends.store import Store
 from .record import SNAPSHOT_FOLDER, RunRecord
@@ -62,9 +63,12 @@ class Journal:
         """Safe to call again after a StorageError, with the same record or a newer one."""
         body = msgspec.json.encode(record)
         entry = _Entry(FORMAT_VERSION, self._writer, system.wall_time(), _hash(body), msgspec.Raw(body))
+        data = msgspec.json.encode(entry)
+        if len(data) > MAX_ENTRY_BYTES:
+            raise _too_large(record, len(data))
         while True:
             number = self._number + 1
-            if self._store.create(_key(number), msgspec.json.encode(entry)):
+            if self._store.create(_key(number), data):
                 break
             # The existing entry may be ours, if an earlier write succeeded and its reply was lost.
             taken = self._entry(number)
@@ -134,6 +138,15 @@ class Journal:
             f"the journal entry {self._store.url_of(_key(number))} is damaged: {reason}.\n"
             "Delete that file to go on from the entry before it."
         )
+
+
+def _too_large(record: RunRecord, size: int) -> UsageError:
+    largest = max(record.__struct_fields__, key=lambda name: len(msgspec.json.encode(getattr(record, name))))
+    return UsageError(
+        f"the run's journal entry would take {format_size(size)}, past the limit of "
+        f"{format_size(MAX_ENTRY_BYTES)}. Its largest part is `{largest}`.\n"
+        "The committed checkpoints are safe. Go on in a new run with pretrained=, and a larger --keep-every."
+    )
 
 
 def _key(number: int) -> str:

@@ -1,9 +1,11 @@
 """Nodes that reach storage but not the coordinator register here, in case they can train without it."""
 
+import contextlib
+
 import msgspec
 
 from ...ops import system
-from ..backends.store import Store
+from ..backends.store import StorageError, Store
 from .record import Peer
 
 _FOLDER = "outsiders"
@@ -39,7 +41,8 @@ class Outsiders:
 
     def clear(self) -> None:
         """Deletes all entries, to remove those of dead nodes. Live nodes write theirs again."""
-        self._store.delete_folder(_FOLDER)
+        with contextlib.suppress(StorageError):
+            self._store.delete_folder(_FOLDER)
 
 
 def _key(peer: Peer) -> str:

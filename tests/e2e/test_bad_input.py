@@ -99,12 +99,9 @@ def test_a_disk_too_small_for_the_first_checkpoint(node):
     assert not job.said("step")
 
 
-def test_a_small_dev_shm(node):
-    job = node.run(prefix=with_small_mount("/dev/shm", "1m"), ballast=500_000)
-    error = job.error(2)
-    assert "/dev/shm is too small" in error and "--shm-size" in error
-    assert "Traceback" not in job.stderr and not job.faults
-    assert listed("checkpoints", job.url) == []
+def test_a_snapshot_needs_no_room_in_dev_shm(node):
+    job = node.run(prefix=with_small_mount("/dev/shm", "1m"), ballast=500_000).finish()
+    assert not job.faults and listed("checkpoints", job.url)[-1]["bytes"] > 1024**2
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_a_sound_bucket_passes_and_is_left_as_it_was(minio):
     assert result.code == 0 and found.pop("throughput")["found"].startswith("writes ")
     assert found.pop("access")["verdict"] != "failed" and found.pop("/dev/shm")["verdict"] != "failed"
     assert {name: each["verdict"] for name, each in found.items()} == dict.fromkeys(
-        ("create-if-absent", "run", "devices"), "ok"
+        ("create-if-absent", "run", "memory", "devices"), "ok"
     )
     assert not minio.fs.find(url)
 
@@ -25,14 +25,15 @@ def test_each_failure_comes_with_its_fix(minio, node, tmp_path):
         "import sys\nif 'outlast.daemon.workers.devices' in sys.orig_argv:\n"
         "    import torch\n    torch.matmul = lambda a, b: a @ b + 1\n"
     )
-    command = [*with_small_mount("/dev/shm", "64m"), *OUTLAST, "doctor", minio.new_url(), "--state-size=1Gi"]
+    command = [*with_small_mount("/dev/shm", "64m"), *OUTLAST, "doctor", minio.new_url(), "--state-size=64Ti"]
     job = node.start(
         [*command, "--json"], env={"AWS_SECRET_ACCESS_KEY": "a-wrong-secret", "PYTHONPATH": str(tmp_path)}
     )
-    assert "access, /dev/shm, devices" in job.error(2)
+    assert "access, memory, devices" in job.error(2)
     found = findings(job.stdout)
     assert "AWS_SECRET_ACCESS_KEY" in found["access"]["mend"] and found["throughput"]["verdict"] == "skipped"
     assert "64.0 MiB" in found["/dev/shm"]["found"] and "--shm-size" in found["/dev/shm"]["mend"]
+    assert "64.0 TiB" in found["memory"]["found"] and "--nnodes" in found["memory"]["mend"]
     assert "wrongly" in found["devices"]["found"] and "CUDA_VISIBLE_DEVICES" in found["devices"]["mend"]
     assert "a-wrong-secret" not in job.stdout + job.stderr
 

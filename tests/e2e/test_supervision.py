@@ -145,7 +145,7 @@ def test_nothing_outlives_a_killed_rank_or_a_killed_agent(node):
     job.wait_for(lambda: psutil.Process(job.pid_of(0)).status() == psutil.STATUS_STOPPED, "the freeze")
     everyone = [child.pid for child in psutil.Process(job.process.pid).children(recursive=True)]
     held = [os.readlink(path) for path in Path(f"/proc/{job.pid_of(0)}/fd").iterdir()]
-    shared = [target for target in held if target.startswith("/dev/shm/")]
+    shared = [target for target in held if "outlast-slot" in target]
     assert shared and all(target.endswith("(deleted)") for target in shared)
     job.process.kill()
     wait_until(lambda: all(map(is_gone, everyone)), "every process to go")

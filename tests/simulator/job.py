@@ -150,6 +150,8 @@ class Job:
         # The coordinator's events are logged on every node.
         if self._events.setdefault(tuple(event.values()), event) is event:
             self.trace(agent.host, "event", event)
+            if "a background task has failed" in event.get("message", ""):
+                self.invariants.fail("no unexpected error", event["message"])
             if event["kind"] == "checkpoint":
                 self.invariants.checkpoint_announced(event["url"])
 

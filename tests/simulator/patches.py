@@ -9,6 +9,7 @@ from outlast.daemon.net import discovery, reachability
 from outlast.ops import background, system
 from outlast.ops.errors import OutlastError
 from outlast.ops.schema import events
+from outlast.storage.backends import unexpected
 from outlast.storage.run import heartbeat, journal
 
 from .scheduler import Event, Lock
@@ -43,6 +44,8 @@ def replace_system(patch, job):
     for module in (discovery, reachability, takeover):
         patch.setattr(module, "failures_to_connect", network.failures_to_connect)
     patch.setattr(background, "Future", CheckedFuture)
+    # It would turn a bug into a failed attempt, which is made again.
+    patch.setattr(unexpected, "attempt", lambda store, call: call())
     # All hosts live in this process, and must not seem able to see each other's.
     patch.setattr(heartbeat, "_pid_space", str)
     # So few that a writer which was frozen often finds its next number used and pruned.

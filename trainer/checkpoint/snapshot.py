@@ -17,6 +17,7 @@ from ...storage.checkpoint.shards import box_of, is_first_copy, is_sharded
 from ..distributed.group import Group
 from ..runtime.link import Link
 from ..state.state import State
+from .limits import check_plain_state
 from .staging import Staging
 
 # Frozen parameters that total less than this are saved with the rest, not in a separate folder.
@@ -120,12 +121,13 @@ class Snapshotter:
         if _bytes_in(frozen) < _LEAST_FROZEN_BYTES:
             frozen = {}
         contents = [(name, codec.spec_of(each), hash_of(each)) for name, each in frozen.items()]
-        report = (state.poisoned(checked | own), digest_of(contents))
-        reports = shard_group.gather(report, tuple[list[str], int]) if shard_group else [report]
-        if poisoned := list(dict.fromkeys(name for names, _ in reports for name in names)):
+        report = (state.poisoned(checked | own), digest_of(contents), len(capture.own_tree))
+        reports = shard_group.gather(report, tuple[list[str], int, int]) if shard_group else [report]
+        if poisoned := list(dict.fromkeys(name for names, _, _ in reports for name in names)):
             raise Poisoned(poisoned)
+        check_plain_state(capture.tree, capture.own_tree, [size for _, _, size in reports])
 
-        by_rank = list(dict.fromkeys(digest for _, digest in reports))
+        by_rank = list(dict.fromkeys(digest for _, digest, _ in reports))
         digest, share = f"{digest_of(by_rank):x}" if frozen else "", ShareLayout()
         entries = self._lay_out(share, {n: t for n, t in tensors.items() if n not in frozen}, own, plan)
         is_new = digest != self._link.frozen_digest

@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -156,6 +157,16 @@ class AgentLink(Link):
         self.interrupt_pause()
 
     def _listen(self) -> None:
+        try:
+            self._receive_all()
+        except ConnectionError:
+            pass  # The agent is gone, and this process is about to be killed.
+        except Exception:
+            # Without this thread the rank would wait for a plan for good, and look alive.
+            traceback.print_exc()
+            os._exit(1)
+
+    def _receive_all(self) -> None:
         unframer = Unframer(ToRank)
         while data := self._agent_channel.channel.recv(1 << 16):
             for message in unframer.feed(data):

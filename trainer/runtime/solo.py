@@ -9,7 +9,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,7 +21,7 @@ from ...daemon.control.inputs import Goal, TermPhase
 from ...daemon.control.maintenance import RunMaintenance
 from ...daemon.control.placement import Placement
 from ...daemon.control.run_state import STOPPED_BY_HAND, Rules, RunState
-from ...daemon.control.uploader import StartUpload, Stored, Uploader, UploadFailed
+from ...daemon.control.uploader import StartUpload, Uploader, UploadReport
 from ...ops import system
 from ...ops.errors import ExitCode, OutlastError, UsageError, format_error
 from ...ops.ipc.agent_channel import RUN_URL_VARIABLE
@@ -66,7 +65,7 @@ class SoloLink(Link):
         self._log, self._events = Log(), EventLog(store, run.record.term)
         self._run_state = RunState(run, rules, self._emit)
         self._committer = Committer(self._run_state, self._events)
-        self._uploader = Uploader(store, self._on_upload_report)
+        self._uploader = Uploader(store, self._on_upload_report, self._warn)
         self._rank = RankId(_ThisNode(), 0)
         settings, health = CoreSettings(save_timeout_s=self._timeout_s), self._committer.health
         self._core = ControlCore(settings, self._run_state, health, Placement(), self._perform, system.now())
@@ -96,7 +95,7 @@ class SoloLink(Link):
                 self._after_step()
 
     def next_plan(self, ready: Ready) -> Plan:
-        core, deadline = self._core, math.inf
+        core, stopping_since = self._core, math.inf
         with self._changed:
             core.receive(self._rank, ready, system.now())
             while True:
@@ -109,8 +108,8 @@ class SoloLink(Link):
                     if core.has_saved_all:
                         return core.planner.exit_plan(self._stop_code or ExitCode.OK)
                     # The core sets no deadline for a stop. It relies on an agent's grace period for that.
-                    deadline = min(deadline, system.now() + self._timeout_s)
-                if system.now() > deadline:
+                    stopping_since = min(stopping_since, system.now())
+                if self._stalled_s(stopping_since) > self._timeout_s:
                     raise self._committer.health.timed_out(self._timeout_s)
                 self._changed.wait(_CHECK_EVERY_S)
 
@@ -125,15 +124,17 @@ class SoloLink(Link):
     def leave(self, error: BaseException | None) -> None:
         core = self._core
         with self._changed:
-            self._changed.wait_for(
-                lambda: core.snapshots.uploading_step is None or self._error,
-                self._timeout_s if error is None else _LAST_WRITES_S,
-            )
+            since, limit_s = system.now(), self._timeout_s if error is None else _LAST_WRITES_S
+            while core.snapshots.progressed_at and not self._error and self._stalled_s(since) < limit_s:
+                self._changed.wait(_CHECK_EVERY_S)
             core.start_over()
             self._close_run(error)
         maintenance = self._maintenance or self._start_maintenance()
         maintenance.progress, self._maintenance = core.planner.progress(1), None
         maintenance.close(_LAST_WRITES_S)
+
+    def _stalled_s(self, waiting_since: float) -> float:
+        return system.now() - max(waiting_since, self._core.snapshots.progressed_at or 0)
 
     def _close_run(self, error: BaseException | None) -> None:
         run_state, requests = self._run_state, self._core.requests
@@ -183,19 +184,15 @@ class SoloLink(Link):
                 if isinstance(message, Plan):
                     self._plan = message
             case Upload(order=StartUpload() as order):
-                self._uploader.start(order).add_done_callback(self._on_upload_ended)
+                self._uploader.start(order)
             case Upload():
                 self._uploader.cancel()
             case _:
                 self._committer.perform(effect, self._on_completed)
 
-    def _on_upload_report(self, report: Stored | UploadFailed) -> None:
+    def _on_upload_report(self, report: UploadReport) -> None:
         with self._from_storage_thread():
             self._core.receive_upload(self._rank.node, report, system.now())
-
-    def _on_upload_ended(self, upload: Future[None]) -> None:
-        with self._from_storage_thread():
-            upload.result()
 
     def _on_completed(self, effect: Commit | FlushJournal, error: BaseException | None) -> None:
         with self._from_storage_thread():
@@ -209,6 +206,9 @@ class SoloLink(Link):
             except Exception as error:
                 self._error = self._error or error
             self._changed.notify_all()
+
+    def _warn(self, message: str) -> None:
+        self._emit("warning", self._core.planner.step, message=message)
 
     def _emit(self, kind: str, step: int, **details: Any) -> None:
         event = new_event(kind, step, **details)

@@ -10,14 +10,14 @@ def main(parser: Parser, argv: list[str]) -> int:
     parser.add_url(json_flag=True)
     options = parser.parse_args(argv)
     store = open_store(options.url)
-    refs = Journal(store).read_existing().checkpoints
+    refs = Journal(store).read_existing().all_checkpoints()
     damaged = 0
     for ref in refs:
         problem = None
         try:
             verify(store, ref)
         except Damaged as error:
-            if ref not in Journal(store).read_existing().checkpoints:
+            if ref not in Journal(store).read_existing().all_checkpoints():
                 continue  # A live run has pruned it meanwhile.
             problem, damaged = str(error), damaged + 1
         if options.json:

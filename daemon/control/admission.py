@@ -30,7 +30,8 @@ class Admission(Generic[Node]):
 
     def confirm(self) -> None:
         """Call it when a plan has been issued to the admitted ranks."""
-        self._first = self._first or self._expected
+        if self._expected and not self._expected.loop:  # A restart begins with the script's first loop.
+            self._first = self._first or self._expected
 
     def start_over(self, after_loop: bool) -> None:
         # Keep the first Hello, so that a node that joins during a restart cannot become the reference.
@@ -39,4 +40,8 @@ class Admission(Generic[Node]):
 
 
 def _compared_fields(hello: Hello) -> dict[str, str]:
-    return hello.identity | {"target": hello.target, "save_every": str(hello.save_every)}
+    return hello.identity | {
+        "target": hello.target,
+        "save_every": str(hello.save_every),
+        "phase": str(hello.phase + 1),
+    }

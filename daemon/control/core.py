@@ -48,7 +48,7 @@ class CoreSettings:
 
 
 class ControlCore(Generic[Node]):
-    """Does no I/O and never blocks. Effects go to `perform`, which must not call back into the core.
+    """Does no I/O itself. Effects go to `perform`, which must not call back into the core.
 
     Any method may raise an OutlastError, which ends the job.
     """
@@ -89,8 +89,7 @@ class ControlCore(Generic[Node]):
     def receive(self, rank: RankId[Node], message: FromRank, now: float) -> None:
         planned = self.state.generation.ranks
         if isinstance(message, Hello):
-            if self.admission.admit(rank.node, message):
-                self.apply(inputs.RankEntered(rank, message.restart_together))
+            self._enter(rank, message)
         elif isinstance(message, Ready):
             self.apply(inputs.RankReady(rank, message))
         elif rank not in planned and not (isinstance(message, RankEvent) and message.kind == "warning"):
@@ -149,6 +148,13 @@ class ControlCore(Generic[Node]):
         """Call it when all ranks have left the loop or are being halted."""
         self.apply(inputs.StartedOver())
         self.admission.start_over(after_loop=False)
+
+    def _enter(self, rank: RankId[Node], hello: Hello) -> None:
+        is_new_phase = hello.phase > len(self._run_state.run.record.phases)
+        if self.admission.admit(rank.node, hello):
+            if is_new_phase:
+                self.planner.begin_phase(hello.start.step if hello.start else 0)
+            self.apply(inputs.RankEntered(rank, hello.restart_together))
 
     def _form(self, now: float) -> None:
         placement, planner = self._placement, self.planner

@@ -83,14 +83,16 @@ def _out_of_memory(record: RunRecord, fault: Fault, limits: Limits) -> Decision:
         return Decision(_restart(record, fault, limits))
     if not again:
         return Decision(record)
-    size = micro_size_at(fault.split_from, limits.micro_size, record.splits)
+    # A step that has failed twice is being redone, so it needs the smaller size itself.
+    first_step = fault.step if budget.oom_step == fault.step else fault.split_from
+    size = micro_size_at(first_step, limits.micro_size, record.splits)
     if size == 1:
         raise GaveUp(
             f"out of memory at step {fault.step} with one sample in a micro-batch, so it cannot be split "
             f"further.\nThe last fault: {fault.message}",
             record.budget.first_traceback,
         )
-    split = Split(fault.split_from, (size + 1) // 2)
+    split = Split(first_step, (size + 1) // 2)
     splits = (*(earlier for earlier in record.splits if earlier.step != split.step), split)
     return Decision(replace(record, splits=splits), split=split)
 

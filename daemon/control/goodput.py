@@ -35,6 +35,12 @@ class GoodputTracker:
                 self.advance()
                 self.losing_to, self._has_resumed = losing_to, False
 
+    def begin_phase(self) -> None:
+        """Steps are counted anew, so low numbers are not steps that are redone."""
+        with self._lock:
+            self.tally, self.undone_step = replace(self.tally, furthest_step=0), 0
+            self.lose_time_to("startup")
+
     def resume(self) -> None:
         self._has_resumed = True
 

@@ -59,6 +59,8 @@ class JobState(Generic[Node]):
     has_changed: bool = False
     # A rank has exited with 0 inside the loop, which ends the loop for all.
     a_rank_left: bool = False
+    # The last loop has finished, and no plan has been made since. It outlasts FINISHED if a spare is Ready.
+    is_after_loop: bool = False
 
     @property
     def may_act(self) -> bool:
@@ -119,7 +121,7 @@ def advance(state: JobState[Node], event: inputs.Input[Node]) -> Transition[Node
         case inputs.PlanMade(plan, ranks):
             return _issue(state, plan, ranks)
         case inputs.LoopFinished():
-            return replace(state, job=JobPhase.FINISHED), []
+            return replace(state, job=JobPhase.FINISHED, is_after_loop=True), []
         case inputs.StartedOver():
             return _start_over(state, JobPhase.FORMING), []
         case inputs.GoalSet(goal):
@@ -174,13 +176,16 @@ def _issue(state: JobState[Node], plan: Plan, ranks: tuple[RankId[Node], ...]) -
         state,
         job=JobPhase.TRAINING if plan.action == "train" else JobPhase.SAVING,
         plan=plan,
+        is_after_loop=False,
         ranks={**state.ranks, **dict.fromkeys(ranks)},
         generation=Generation({rank: number for number, rank in enumerate(ranks)}),
     ), sends
 
 
 def _start_over(state: JobState[Node], job: JobPhase) -> JobState[Node]:
-    return JobState(term=state.term, job=job, goal=state.goal, plan=state.plan)
+    return JobState(
+        term=state.term, job=job, goal=state.goal, plan=state.plan, is_after_loop=job is JobPhase.FINISHED
+    )
 
 
 def _clear_reports(ready: Ready | None) -> Ready | None:

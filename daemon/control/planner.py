@@ -50,9 +50,14 @@ class Planner:
 
     def progress(self, world_size: int) -> Progress:
         hello, earlier = self._run_state.hello, self._run_state.run.earlier_progress
-        total_steps = hello.total_steps if hello else earlier.total_steps
+        is_current = hello and not self._run_state.is_phase_finished
+        total_steps = hello.total_steps if hello and is_current else earlier.total_steps
         tally, timeline = self._goodput.tally, self._run_state.run.record.timeline
         return Progress(self.step, total_steps, self._loss, world_size, tally=tally, timeline=timeline)
+
+    def begin_phase(self, step: int) -> None:
+        self.step = self._furthest_step = step
+        self.row, self.validation, self._loss = {}, {}, None
 
     def take_over_at(self, step: int) -> None:
         """Catches up with ranks that survived a change of coordinator and are ahead of storage."""
@@ -110,20 +115,23 @@ class Planner:
         self, readies: list[Ready], uploading_step: int | None, exit_code: ExitCode | None = None
     ) -> Plan:
         """Rank 0's plan, which changes nothing until it is issued. With `exit_code`, it saves or exits."""
-        record = self._run_state.run.record
+        record, hello = self._run_state.phase_record, self._run_state.hello
+        assert hello
         position, checkpoint = self._furthest_intact(readies), None
         holders = self.holders(readies)
         if position is None:
             checkpoint = self._checkpoint_to_resume()
-            step, cursor = (checkpoint.step, checkpoint.cursor) if checkpoint else (0, 0)
-            position = Position(record.timeline, step, cursor, (record.term, self.generation + 1))
-            if checkpoint:
-                position = replace(position, validated=checkpoint.validated, scores=checkpoint.scores)
+            start, made_in = (
+                checkpoint or hello.start or Position(0, 0, 0),
+                (record.term, self.generation + 1),
+            )
+            position = Position(
+                record.timeline, start.step, start.cursor, made_in, start.validated, start.scores
+            )
         action = self._action(position, all_hold_state=len(holders) == len(readies))
         if exit_code is not None:
             action = "save" if holders and not self._run_state.has_saved(position) else "exit"
-        marks, hello = {ready.group_mark for ready in readies}, self._run_state.hello
-        assert hello
+        marks = {ready.group_mark for ready in readies}
         return Plan(
             run_id=record.run_id,
             term=record.term,
@@ -162,7 +170,7 @@ class Planner:
 
     def issue(self, plan: Plan) -> None:
         self.generation, self._reading = plan.generation, plan.checkpoint
-        if plan.action == "exit":
+        if plan.action == "exit" or self._run_state.is_phase_finished:
             return
         if plan.action == "finish":
             self._explain_early_finish(plan)
@@ -182,7 +190,7 @@ class Planner:
         match report:
             case StepDone():
                 self._step_done(report)
-            case Recorded():
+            case Recorded() if not self._run_state.is_phase_finished:
                 self._run_state.history.add(report.rows)
                 self._remember(report.rows)
             case RankEvent():
@@ -234,7 +242,7 @@ class Planner:
 
     def _is_valid(self, ready: Ready) -> bool:
         """Whether the rank's state is still valid after the run's rollbacks, saves, skips and splits."""
-        position, record = ready.position, self._run_state.run.record
+        position, record = ready.position, self._run_state.phase_record
         return (
             position is not None
             and position.timeline == record.timeline
@@ -255,9 +263,14 @@ class Planner:
 
     def _checkpoint_to_resume(self) -> CheckpointRef | None:
         whole, run = self._run_state.whole_checkpoints, self._run_state.run
-        if run.record.checkpoints and not whole:
+        if self._run_state.phase_record.checkpoints and not whole:
+            which = (
+                "the last checkpoint of a finished phase"
+                if self._run_state.is_phase_finished
+                else "every checkpoint"
+            )
             raise OutlastError(
-                f"every checkpoint of {run.store.url} is damaged, so there is no whole one to resume from.\n"
+                f"{which} of {run.store.url} is damaged, so there is no whole one to resume from.\n"
                 f"Nothing was deleted. See which files with: outlast verify {run.store.url}"
             )
         return whole[-1] if whole else None

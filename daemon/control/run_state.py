@@ -24,6 +24,7 @@ from ...storage.run.record import (
     with_answer,
     with_fault,
     with_incident,
+    with_next_phase,
 )
 from ...storage.run.run import Run, changed_run_error
 from .fault_policy import Limits, decide
@@ -107,8 +108,21 @@ class RunState:
         self._lock = threading.Lock()
 
     @property
+    def is_phase_finished(self) -> bool:
+        """The ranks have been restarted, and are passing through a phase that the run has left."""
+        return self.hello is not None and self.hello.phase < len(self.run.record.phases)
+
+    @property
+    def phase_record(self) -> RunRecord:
+        """The record as the ranks' loop sees it. A finished phase can only be resumed at its end."""
+        if not (self.hello and self.is_phase_finished):
+            return self.run.record
+        record = self.run.record.as_of_phase(self.hello.phase)
+        return replace(record, checkpoints=record.checkpoints[-1:])
+
+    @property
     def whole_checkpoints(self) -> list[CheckpointRef]:
-        return [ref for ref in self.run.record.checkpoints if ref.folder not in self._damaged]
+        return [ref for ref in self.phase_record.checkpoints if ref.folder not in self._damaged]
 
     @property
     def saved_step(self) -> int | None:
@@ -139,7 +153,7 @@ class RunState:
 
     @property
     def end_step(self) -> int | None:
-        return self.run.record.ended.get(self.hello.target) if self.hello else None
+        return self.phase_record.ended.get(self.hello.target) if self.hello else None
 
     @property
     def has_unjournalled_decision(self) -> bool:
@@ -148,6 +162,13 @@ class RunState:
         return any(getattr(now, f) != getattr(confirmed, f) for f in ("timeline", "skips", "splits", "ended"))
 
     def mismatch_error(self, hello: Hello) -> UsageError | None:
+        phases = self.run.record.phases
+        if hello.phase < len(phases) and hello.target not in phases[hello.phase].ended:
+            return UsageError(
+                f"phase {hello.phase + 1} of the run at {self.run.store.url} has finished, and a later one "
+                f"builds on it, so its target cannot change from {list(phases[hello.phase].ended)[-1]} to "
+                f"{hello.target}.\nPut the target back, or use another --run-url for a new run."
+            )
         changes = self._changes_in(hello)
         return (
             changed_run_error(self.run.store, changes) if changes and not self.rules.accept_changes else None
@@ -156,9 +177,11 @@ class RunState:
     def accept_hello(self, hello: Hello) -> None:
         if error := self.mismatch_error(hello):
             raise error
-        if not self.hello and (changes := self._changes_in(hello)):
+        if hello.phase > len(self.run.record.phases):
+            self._begin_phase()
+        if (not self.hello or self.hello.phase != hello.phase) and (changes := self._changes_in(hello)):
             self.emit("changes_accepted", self.saved_step or 0, changes="; ".join(changes))
-        if hello != self.hello:
+        if hello != self.hello and hello.phase == len(self.run.record.phases):
             settings = {"run": self.rules.settings, "script": hello.identity | hello.settings}
             self.reports["settings.json"] = json.dumps(settings, indent=2)
         self.hello = hello
@@ -266,6 +289,8 @@ class RunState:
 
     def end_loop(self, step: int) -> None:
         assert self.hello
+        if self.is_phase_finished:
+            return
         with self._lock:
             record = self.run.record
             if step == 0 and record.skips:
@@ -288,6 +313,14 @@ class RunState:
                 self.run.record, status=status, reason=clean_text(reason), exit_code=code, nodes=()
             )
 
+    def leave_as_it_was(self) -> None:
+        """Under plain `python`, after a finished phase. The run itself may not have finished."""
+        earlier = self.run.earlier
+        with self._lock:
+            self.run.record = replace(
+                self.run.record, status=earlier.status, reason=earlier.reason, exit_code=earlier.exit_code
+            )
+
     def _comparable(self) -> list[CheckpointRef]:
         """The undamaged checkpoints, with their scores cleared if the ranking metric has changed."""
         was, now = self.run.record.ranking, self.hello and self.hello.ranking
@@ -296,7 +329,17 @@ class RunState:
         return self.whole_checkpoints
 
     def _changes_in(self, hello: Hello) -> list[str]:
-        return differences(self.run.record.identity or hello.identity, hello.identity)
+        record = self.run.record
+        if hello.phase > len(record.phases):
+            return []
+        return differences(record.as_of_phase(hello.phase).identity or hello.identity, hello.identity)
+
+    def _begin_phase(self) -> None:
+        with self._lock:
+            self.run.record = with_next_phase(self.run.record)
+        self.incident = None
+        self.goodput.begin_phase()
+        self.emit("phase_started", 0, phase=len(self.run.record.phases) + 1)
 
     def _file_report(self, cause: Cause, fault: Fault) -> str | None:
         if not fault.report:

@@ -19,7 +19,6 @@ from ..control import inputs
 from ..control.committer import Committer
 from ..control.core import ControlCore, CoreSettings
 from ..control.inputs import Goal, TermPhase
-from ..control.job_state import JobPhase
 from ..control.maintenance import RunMaintenance
 from ..control.run_state import RunState
 from ..health.reporter import Reporter
@@ -210,7 +209,7 @@ class Coordinator:
         if core.state.goal is not Goal.CONTINUE:
             self.ending = self._commands.advance_stop(now)
         elif self._rounds.is_complete and not self._is_uploading_last(now):
-            is_early = self._rounds.uses_trainer and core.state.job is not JobPhase.FINISHED
+            is_early = self._rounds.uses_trainer and not core.state.is_after_loop
             reason = "the script exited before its loop had ended" if is_early else ""
             self.ending = p.End(ExitCode.OK, reason)
 

@@ -1,4 +1,4 @@
-"""Carries out the control core's effects for the coordinator, without blocking its loop."""
+"""Carries out the control core's effects for the coordinator. Only a Remove blocks its loop."""
 
 import collections
 from collections.abc import Callable

@@ -33,7 +33,7 @@ class Rounds:
 
     @property
     def uses_trainer(self) -> bool:
-        return bool(self._run_state.hello or self._run_state.run.record.identity)
+        return bool(self._run_state.hello or self._run_state.run.record.all_checkpoints())
 
     @property
     def is_under_way(self) -> bool:

@@ -81,6 +81,11 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     can_abandon_step: bool = True
     # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = 1
+    # How many loops this process has finished, and how many phases of the run lie before this loop's.
+    loop: int = 0
+    phase: int = 0
+    # Where a new phase begins, if its Trainer or Guard has already trained in an earlier one.
+    start: Position | None = None
     validates: bool = False
     ranking: Ranking | None = None
     # All settings, for display. Unlike `identity`, they may change when the run is resumed.

@@ -42,8 +42,8 @@ class Phase(IntEnum):
         return spelled_out.get(self, self.name.lower().replace("_", " "))
 
 
-_TICKS, _MOVES, _PHASE, _STEP, _SIGNAL, _IS_WARM = range(6)
-_SIZE_BYTES = 48
+_TICKS, _MOVES, _PHASE, _STEP, _SIGNAL, _IS_WARM, _LEFT_IN = range(7)
+_SIZE_BYTES = 56
 
 
 class RankProgress:
@@ -59,6 +59,11 @@ class RankProgress:
             words[_STEP] = step
         words[_MOVES] += 1
         words[_TICKS] += 1
+
+    def show_left_loop(self) -> None:
+        """By an exception. The agent learns of that only later, and needs to know where it struck."""
+        self._words[_LEFT_IN] = self.last_loop_phase
+        self.show(Phase.LEFT_LOOP)
 
     def show_alive(self) -> None:
         """Shows that this rank is waiting for others, and not hung. It adds to `ticks`, but not `moves`."""
@@ -82,6 +87,10 @@ class RankProgress:
     @property
     def phase(self) -> Phase:
         return Phase(self._words[_PHASE])
+
+    @property
+    def last_loop_phase(self) -> Phase:
+        return Phase(self._words[_LEFT_IN]) if self.phase is Phase.LEFT_LOOP else self.phase
 
     @property
     def step(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ...ops.errors import UsageError
 from ...ops.schema.stored import CheckpointRef, Ranking, Span, Split
@@ -58,6 +58,18 @@ class Answer(Struct, frozen=True):
     refusal: str = ""
 
 
+class FinishedPhase(Struct, frozen=True, kw_only=True):
+    """What a Trainer or a Guard left behind when the script went on to another."""
+
+    identity: dict[str, str]
+    # Oldest first. The last has the state at the phase's end.
+    checkpoints: tuple[CheckpointRef, ...]
+    ranking: Ranking | None
+    ended: dict[str, int]
+    skips: tuple[Span, ...]
+    splits: tuple[Split, ...]
+
+
 class RunRecord(Struct, frozen=True, kw_only=True):
     run_id: str
     term: int = 0
@@ -93,14 +105,24 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     answers: dict[str, Answer] = {}
     # The tally at the start of this term. The heartbeat has the current one.
     tally: Tally = Tally()
+    # The fields above describe the phase after these.
+    phases: tuple[FinishedPhase, ...] = ()
 
     @property
     def is_alone(self) -> bool:
         """True if the job has one node, so that no other node can take over."""
         return bool(self.coordinator and not self.coordinator.port)
 
+    def all_checkpoints(self) -> list[CheckpointRef]:
+        """Those of every phase."""
+        return [*(ref for phase in self.phases for ref in phase.checkpoints), *self.checkpoints]
+
+    def as_of_phase(self, number: int) -> "RunRecord":
+        """For a finished phase, the record with that phase's fields in place of the current one's."""
+        return replace(self, **asdict(self.phases[number])) if number < len(self.phases) else self
+
     def folders(self) -> set[str]:
-        refs = (*self.checkpoints, *self.abandoned, *self.incidents)
+        refs = (*self.all_checkpoints(), *self.abandoned, *self.incidents)
         return {*(ref.folder for ref in refs), *(ref.frozen.folder for ref in refs if ref.frozen)}
 
 
@@ -132,6 +154,30 @@ def _reset_to_last_checkpoint(record: RunRecord) -> RunRecord:
         budget=Budget(),
         skips=tuple(skip for skip in record.skips if skip.start < cursor),
         splits=tuple(split for split in record.splits if split.step <= step),
+    )
+
+
+def with_next_phase(record: RunRecord) -> RunRecord:
+    """Of the finished phase it keeps the last checkpoint, the best ones and the permanent ones."""
+    kept = {*record.checkpoints[-1:], *best_of(record.checkpoints, record.ranking)}
+    finished = FinishedPhase(
+        identity=record.identity,
+        checkpoints=tuple(ref for ref in record.checkpoints if ref.permanent or ref in kept),
+        ranking=record.ranking,
+        ended=record.ended,
+        skips=record.skips,
+        splits=record.splits,
+    )
+    empty = FinishedPhase(identity={}, checkpoints=(), ranking=None, ended={}, skips=(), splits=())
+    return replace(
+        record,
+        **asdict(empty),
+        phases=(*record.phases, finished),
+        # No state from before counts as one of the new phase's.
+        timeline=record.timeline + 1,
+        undone_step=0,
+        abandoned=(),
+        budget=Budget(),
     )
 
 

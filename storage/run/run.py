@@ -140,7 +140,7 @@ def new_peer(host: str = "", port: int = 0) -> Peer:
 
 
 def check_script(store: Store, record: RunRecord, script: str, accept_changes: bool) -> None:
-    if record.checkpoints and record.script != script and not accept_changes:
+    if record.all_checkpoints() and record.script != script and not accept_changes:
         raise changed_run_error(store, [f"script: was {record.script}, now {script}"])
 
 

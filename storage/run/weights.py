@@ -14,6 +14,9 @@ from .record import RunRecord, checkpoint_at, ranked
 
 # The key of Outlast's metadata in a checkpoint's state.
 ABOUT = "outlast"
+# The phase whose loop this process has last finished, by run id. A script that reads its own run between
+# two phases gets that one's weights, although after a restart the run is further on.
+finished_phases: dict[str, int] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,7 @@ def read_weights(
 
 
 def _candidates(store: Store, record: RunRecord, choice: Choice) -> list[CheckpointRef]:
+    record = record.as_of_phase(finished_phases.get(record.run_id, len(record.phases)))
     if choice.step is None:
         return list(reversed(record.checkpoints))
     if choice.step == "best":

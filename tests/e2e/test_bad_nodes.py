@@ -1,9 +1,10 @@
 import shutil
+import signal
 
 import pytest
 
 from outlast.daemon.coordinator.quarantine import FailureTracker
-from rig.jobs import SCRIPTS, fault
+from rig.jobs import SCRIPTS, fault, outlast
 
 
 def test_a_node_that_differs_or_computes_wrongly_is_kept_out_and_the_job_goes_on(cluster, tmp_path):
@@ -63,6 +64,26 @@ def test_a_fault_on_every_node_ends_the_job_on_every_node(cluster):
     for each in job.start(2):
         assert each.error(70).splitlines()[-1].startswith("ValueError: the script's own bug")
     assert not job.events("node_shut_out")
+
+
+def test_an_agent_on_a_copy_of_a_live_run_is_refused_until_the_copy_is_stopped(cluster, node):
+    flags = ["--rdzv-conf=last_call_timeout=0", "--heartbeat-timeout=4s"]
+    job = cluster("1:2", *flags, url=node.url)
+    original = job.add()
+    job.wait_for_checkpoint()
+    original.process.send_signal(signal.SIGSTOP)
+    copy = shutil.copytree(node.url, node.folder / "copy")
+    original.process.send_signal(signal.SIGCONT)
+
+    def start_on_copy():
+        return node.run("--nnodes=1:2", "--local-addr=127.0.0.1", *flags, ranks=1, url=copy, steps=1)
+
+    assert "is a copy of" in start_on_copy().error(2)
+    assert "is a copy of" in job.wait_for_event("node_refused")["message"]
+    assert outlast("stop", copy).code == 0
+    start_on_copy().finish()
+    job.finish()
+    assert not job.faults and not job.events("node_joined")[1:] and outlast("verify", job.url).code == 0
 
 
 def test_a_rank_that_hangs_on_another_node_is_the_one_named(cluster):

@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,37 @@ def test_a_micro_batch_that_does_not_fit_is_split_and_the_split_outlives_the_age
     whole = undisturbed(smooth=True)
     assert second.said("end")[0]["head"] == pytest.approx(whole.said("end")[0]["head"], abs=1e-5)
     assert second.said("step")[-1]["loss"] == pytest.approx(whole.said("step")[-1]["loss"], abs=1e-5)
+
+
+EVERY_PLACE = [
+    (loop, wrap, where, ranks, tight_ranks)
+    for loop, wrap in [("trainer", "plain"), *itertools.product(["trainer", "guard"], ["ddp", "fsdp"])]
+    for where in ("forward", "backward", "update")
+    for ranks, tight_ranks in [(1, (0,)), (2, (1,)), (2, (0, 1))]
+]
+# Each loop, wrapper, place and set of ranks comes up in these. `make soak` has the rest.
+IN_CI = [
+    ("trainer", "plain", "update", 2, (0, 1)),
+    ("trainer", "ddp", "forward", 2, (1,)),
+    ("trainer", "fsdp", "backward", 1, (0,)),
+    ("guard", "ddp", "backward", 2, (0, 1)),
+    ("guard", "fsdp", "update", 2, (1,)),
+]
+
+
+@pytest.mark.parametrize(
+    ("loop", "wrap", "where", "ranks", "tight_ranks"),
+    [pytest.param(*case, marks=() if case in IN_CI else pytest.mark.soak) for case in EVERY_PLACE],
+    ids=str,
+)
+def test_the_micro_batch_is_halved_whatever_the_loop_and_the_wrapper(
+    node, loop, wrap, where, ranks, tight_ranks
+):
+    options = {"loop": loop, "wrap": wrap, "where": where, "tight_ranks": tight_ranks}
+    job = node.run("--max-restarts=0", script="tight.py", ranks=ranks, **options).finish()
+    assert set(job.faults) == {"oom"}
+    assert [event["micro_size"] for event in job.events("split")] == [2]
+    assert [end["gap"] < 1e-6 for end in job.said("end")] == [True] * ranks
 
 
 def test_a_sample_that_does_not_fit_exits_70(node):

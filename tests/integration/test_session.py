@@ -5,12 +5,14 @@ import torch
 from torch import nn
 
 from outlast.ops.ipc.messages import Hello
+from outlast.storage.run.requests import Request
 from outlast.trainer import init
 from outlast.trainer.api.guard_workload import GuardWorkload
 from outlast.trainer.core.session import Session
 from outlast.trainer.data.target import Target
 from outlast.trainer.runtime.connect import link_to
-from rig.jobs import listed
+from rig.jobs import listed, saved_steps
+from rig.waiting import wait_until
 
 STEPS = 12
 
@@ -55,7 +57,7 @@ class Adapter:
         target, error = Target.of(None, STEPS, None), None
         hello = Hello(identity={}, target=target.name, total_steps=STEPS, micro_size=None, save_every=4)
         try:
-            self._session.open(hello, target)
+            self._session.open(lambda: hello, target)
             self._framework.fit(self)
         except BaseException as raised:
             error = raised
@@ -107,3 +109,14 @@ def test_any_other_error_is_raised_again_and_the_next_start_resumes(fit, tmp_pat
     framework, adapter = fit("crashed", {})
     assert (framework.done, adapter.rewinds) == ([*range(9, STEPS + 1)], [9])
     assert_same_bits(framework, fit("calm", {})[0])
+
+
+def test_a_stop_outlives_a_rollback_that_comes_in_the_same_step(make):
+    trainer, done = make(), []
+    for step in trainer.steps(25):
+        done.append(step.number)
+        if done == [*range(1, 8)]:
+            wait_until(lambda: saved_steps(trainer.url) == [0, 5], "the commit")
+            trainer._link._core.request(Request("id", "rollback", 5), step.number)
+            trainer.stop()
+    assert done == [*range(1, 8), 6, 7]

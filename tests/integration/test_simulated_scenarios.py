@@ -1,8 +1,10 @@
 """Scripted faults in the simulator, each under many timings. Every run also checks all invariants."""
 
 import pytest
+from msgspec.structs import replace
 
-from simulator import Job, Shape, faults
+from outlast.daemon.control.planner import Planner
+from simulator import Job, Shape, Violation, faults
 
 CUT_S = 30
 
@@ -123,3 +125,40 @@ def test_a_pool_that_is_preempted_whole_saves_its_last_step(script):
 
     for job in in_many_timings(preempt_all, script=script, save_every=10_000):
         assert numbers(job) == list(range(1, job.last_step + 1))
+
+
+@pytest.mark.parametrize("script", ["plain", "sharded"])
+def test_a_save_is_answered_by_a_checkpoint_and_a_stop_saves_the_last_step(script):
+    def save_and_stop(job):
+        training(job)
+        asked_at = job.steps[-1][0]
+        faults.operator_save(job, None)
+        job.wait_for(lambda: not job.operators, "the answer")
+        assert job.invariants.record.checkpoints[-1].step >= asked_at
+        faults.operator_stop(job, None)
+        job.wait_for(lambda: not (job.agents or job.operators), "all to exit")
+        record = job.invariants.record
+        assert (record.status, record.checkpoints[-1].step) == ("stopped", job.steps[-1][0])
+        job.end_soon()
+        job.start_agent()
+
+    in_many_timings(save_and_stop, script=script, save_every=10_000)
+
+
+def test_a_recovery_during_an_outage_leaves_the_slots_to_their_upload(monkeypatch):
+    def kill_a_rank_in_an_outage(job):
+        _, followers = training(job)
+        job.store.disturb(None, 5, failure_rate=1)
+        job.wait_for(lambda: job.events("storage_failed"), "the upload to fail")
+        job.sleep(1)
+        faults.kill_rank(job, followers[0])
+        job.wait_for(lambda: job.events("recovered"), "the recovery")
+        assert not job.events("storage_recovered")
+        job.wait_for(lambda: job.events("storage_recovered"), "the outage to end")
+        job.end_soon()
+
+    in_many_timings(kill_a_rank_in_an_outage)
+    plan = Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *arguments: replace(plan(*arguments), uploading=False))
+    with pytest.raises(Violation, match="no slot is written during its upload"):
+        in_many_timings(kill_a_rank_in_an_outage)

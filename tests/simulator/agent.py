@@ -59,6 +59,7 @@ class Agent:
         self._uplink = Uplink(settings, handshakes, discovery, reporter, node.wake)
         health = SimulatedHealth(node)
         supervisor = Supervisor(settings, me, job.store, node, self._uplink, health, reporter, self.signals)
+        self.host.uploader = supervisor._uploader
         try:
             end = self._supervise(supervisor)
         except OutlastError as error:

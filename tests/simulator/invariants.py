@@ -41,8 +41,8 @@ class Invariants:
         if url not in self._committed:
             self.fail("no lost commit", f"{url} was announced, and never was in the journal")
 
-    def slot_written(self, is_free):
-        if not is_free:
+    def slot_written(self, is_being_read):
+        if is_being_read:
             self.fail("no slot is written during its upload", self._job.scheduler.process.name)
 
     def loop_finished(self, plan, weights):

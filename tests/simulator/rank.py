@@ -199,7 +199,7 @@ class ModelRank(Link):
                 self._save()
 
     def _save(self, incident=False):
-        self._job.invariants.slot_written(self.slot_is_free.is_set())
+        self._job.invariants.slot_written(is_being_read=self.host.uploader.is_busy)
         size = os.pwrite(self.slot_fd, str(self._weights).encode(), 0)
         files, checksums = {f"{self.plan.rank}.safetensors": m.Extent(0, size)}, {"weights": self._weights}
         share = functools.partial(m.Share, position=self._position, contents=m.Contents(b"null", {}))

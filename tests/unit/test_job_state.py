@@ -75,6 +75,10 @@ def test_the_end_of_a_loop_forgets_its_ranks_and_keeps_the_goal():
     assert [rank for rank, _ in sent] == [A, B]
 
 
+def test_a_spare_that_is_ready_after_the_loop_does_not_undo_its_end():
+    assert after(JobState(), inputs.LoopFinished(), inputs.Formed(can_train=False))[0].is_after_loop
+
+
 ranks, steps = st.sampled_from(RANKS), st.integers(-1, 5)
 events = st.one_of(
     st.builds(inputs.RankReady, ranks, steps.map(ready)),

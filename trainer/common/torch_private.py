@@ -35,6 +35,13 @@ def default_group_was_used() -> bool:
     return connected or any(backend._get_sequence_number_for_group() for backend in backends)
 
 
+def count_collectives() -> int:
+    """How many have been started in all of torch's own process groups."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    backends = [group._get_backend(device) for group in groups for device in group._device_types[:1]]
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
 @contextlib.contextmanager
 def outside_any_worker() -> Iterator[None]:
     """Hides get_worker_info(), so that a stream does not split itself among workers on top of our shards."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...ops.errors import is_out_of_memory
 from ...ops.ipc.messages import Fault, Position
+from ...ops.ipc.out_of_memory import first_step_to_split
 from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Span
 from ...storage.checkpoint.manifest import Damaged
@@ -15,8 +16,6 @@ from ..distributed.group import CollectiveTimeout, PeerLost
 from ..features.recovery import Spike
 from ..runtime.link import Abandoned
 from ..step.stepper import NotFinite
-
-_SPLITTING_HELPS = (Phase.WARMING_UP, Phase.LOADING, Phase.COMPUTING)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +80,7 @@ def outcome_of(error: Exception, attempt: Attempt) -> Outcome | None:
         "oom",
         f"rank {attempt.rank} ran out of memory while {phase.activity}: {str(error) or repr(error)}",
         rank=attempt.rank,
-        split_from=step if phase in _SPLITTING_HELPS and batch and step > done >= 0 else None,
+        split_from=first_step_to_split(phase, step) if batch and not is_needed else None,
         traceback="".join(traceback.format_exception(error)),
         report=attempt.memory_report(),
     )

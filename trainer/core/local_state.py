@@ -74,6 +74,7 @@ class LocalState:
         self.position = self.applied = None
         if plan.checkpoint:
             return restore(self._workload.state, plan, self._link, shard_group)
-        self._workload.initialize()
+        if not plan.position.step:  # Else it goes on in a new phase, from the state that it has.
+            self._workload.initialize()
         if shard_group:
             share_first_state(self._workload.state, shard_group)

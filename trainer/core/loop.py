@@ -1,18 +1,21 @@
 """What Trainer and Guard share: a `for` loop that restores, survives faults, and saves when it is left."""
 
+import atexit
 import contextlib
-import functools
 import os
 import sys
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
-from ...ops.errors import OutlastError, format_error
+from ...ops.errors import ExitCode, OutlastError, format_error
 from ...ops.ipc.messages import Hello
 from ...ops.ipc.rank_progress import Phase
+from ..common.seeding import Purpose, derive, seed_all
 from ..data.target import Target
 from ..runtime.link import Link
+from ..runtime.startup import run_seed
 from .leaving import left_on_purpose
 from .session import Session
 from .workload import Workload
@@ -22,7 +25,7 @@ Item = TypeVar("Item")
 
 class Loop(ABC, Generic[Item]):
     def __init__(self, workload: Workload, link: Link) -> None:
-        self._link, self._session = link, Session(workload, link)
+        self._link, self._session, self._device = link, Session(workload, link), workload.device
 
     @property
     def rank(self) -> int:
@@ -68,12 +71,12 @@ class Loop(ABC, Generic[Item]):
         """Drives the open session, and yields once for each step."""
 
     def _steps_to(self, target: Target) -> Iterator[Item]:
-        return _Steps(functools.partial(self._loop, target))
+        return _Steps(lambda: _closed_at_exit(self._loop(target)))
 
-    def _loop(self, target: Target) -> Iterator[Item]:
+    def _loop(self, target: Target) -> Generator[Item, None, None]:
         link, error = self._link, None
         try:
-            self._session.open(self._hello(target), target)
+            self._session.open(lambda: self._hello(target), target)
             steps = self._run_steps()
             for step in steps:
                 try:
@@ -84,15 +87,21 @@ class Loop(ABC, Generic[Item]):
                     elif not (link.exit_code and link.can_abandon_step):
                         raise
                     self._wind_down(steps)
-                    return
+                    break
+            self._seed_what_follows()
         except GeneratorExit:
-            error = OutlastError("the loop was left by an exception, or by other means than break")
+            error = _left_early()
             raise
         except BaseException as raised:
             error = raised
             raise
         finally:
             self._session.close(error)
+
+    def _seed_what_follows(self) -> None:
+        """The code after the loop draws the same numbers whether the last step was computed or restored."""
+        if (plan := self._session.plan) and plan.action == "finish":
+            seed_all(derive(run_seed(), Purpose.UPDATE, plan.end_step or 0), self._device)
 
     def _wind_down(self, steps: Iterator[Item]) -> None:
         """Saves and ends the run, after the script has left its `for` loop."""
@@ -124,6 +133,37 @@ class _Steps(Generic[Item]):
     def __next__(self) -> Item:
         self._begun = self._begun or self._start()
         return next(self._begun)
+
+
+class _ScriptEnded(OutlastError):
+    exit_code = ExitCode.OK
+
+
+_open_loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+_is_exiting = False
+
+
+def _closed_at_exit(loop: Generator[Item, None, None]) -> Iterator[Item]:
+    # Registered last, so that it runs before the exit handlers of the data loader and the loggers.
+    atexit.unregister(_close_open_loops)
+    atexit.register(_close_open_loops, os.getpid())
+    _open_loops.add(loop)
+    return loop
+
+
+def _close_open_loops(pid: int) -> None:
+    """Closing a loop needs threads, which no longer run once Python collects what the script still holds."""
+    global _is_exiting
+    _is_exiting = True
+    for loop in list(_open_loops) if os.getpid() == pid else ():
+        with contextlib.suppress(ValueError):  # A daemon thread is inside it.
+            loop.close()
+
+
+def _left_early() -> OutlastError:
+    if _is_exiting and not hasattr(sys, "last_value"):
+        return _ScriptEnded("the script exited before its loop had ended")
+    return OutlastError("the loop was left by an exception, or by other means than break")
 
 
 def _exit_now(error: BaseException) -> None:

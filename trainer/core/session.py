@@ -1,6 +1,6 @@
 """A rank's side of recovery, as calls that any training loop can make.
 
-session.open(hello, target)
+session.open(make_hello, target)
 while context := session.begin_step():
     try:
         row, votes = train(context)
@@ -13,7 +13,7 @@ session.close(None)
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -40,6 +40,7 @@ from ..runtime.startup import end_lazy_start, renew_default_group
 from ..step.stepper import ChangedInForward, NotFinite
 from .faults import Attempt, Outcome, outcome_of
 from .local_state import LocalState
+from .phases import note_finished, with_phase
 from .workload import Workload
 
 
@@ -93,15 +94,16 @@ class Session:
         self._stop_after: int | None = None
         self._signals = contextlib.ExitStack()
 
-    def open(self, hello: Hello, target: Target) -> None:
+    def open(self, make_hello: Callable[[], Hello], target: Target) -> None:
         """Enters a training loop. Call `close` afterwards, even if this raises."""
         workload, link, strategy = self._workload, self._link, self._workload.strategy
         end_lazy_start()
         workload.state.enter_loop()
         self._signals.enter_context(link.handling_signals())
         # A replacement rank cannot rerun an earlier loop, or the script's own collectives, on its own.
-        needs_peers = self.plan is not None or default_group_was_used()
-        hello = replace(
+        hello = with_phase(make_hello(), workload.state, self._local.position, link)
+        needs_peers = self.plan is not None or hello.loop > 0 or default_group_was_used()
+        self._hello = hello = replace(
             hello,
             restart_together=needs_peers or not strategy.can_start_alone,
             can_abandon_step=strategy.can_abandon_step,
@@ -167,6 +169,8 @@ class Session:
         """Reports a fault that the next `begin_step` recovers from, or raises the error again."""
         local, workload, progress, plan = self._local, self._workload, self._link.progress, self.plan
         assert plan
+        # A pass that is cut short leaves DDP and FSDP2 in a state that gives wrong gradients later.
+        is_in_pass = progress.phase in (Phase.WARMING_UP, Phase.COMPUTING)
         attempt = Attempt(
             rank=plan.rank,
             step=progress.step,
@@ -174,7 +178,7 @@ class Session:
             position=local.position,
             batch=self._attempted and self._attempted.batch,
             applied=local.applied,
-            can_survive_oom=workload.strategy.can_abandon_step or plan.world_size == 1,
+            can_survive_oom=workload.strategy.can_abandon_step or (plan.world_size == 1 and not is_in_pass),
             memory_report=functools.partial(memory_report, workload.state, workload.device),
         )
         # A NaN in the loss may only be the first sign of one in the state.
@@ -192,7 +196,10 @@ class Session:
         self._drop_generation()
         self._ready = None
         self._signals.close()
-        self._link.progress.show(Phase.LEFT_LOOP if error else Phase.AFTER_LOOP)
+        if error:
+            self._link.progress.show_left_loop()
+        else:
+            self._link.progress.show(Phase.AFTER_LOOP)
         self._workload.close()
         if self._group:
             self._group.close()
@@ -227,6 +234,7 @@ class Session:
         self.plan = plan
         if plan.action != "finish":
             return plan
+        note_finished(self._hello, self._workload.state, self._link)
         progress.show(Phase.AFTER_LOOP)
         if plan.stale_default_group:
             progress.show(Phase.EXCHANGING)
@@ -309,8 +317,6 @@ class Session:
             self._group.close()
         ready = self._local.ready(outcome.served_step)
         self._ready = replace(ready, group_mark=mark, fault=outcome.fault, finished=finished)
-        if finished:
-            self._stop_after = None
         self._drop_generation()
 
     def _drop_generation(self) -> None:

@@ -6,6 +6,7 @@ import warnings
 
 from ...ops.errors import UsageError
 from ...ops.ipc.agent_channel import agent_channel
+from ...ops.ipc.messages import RankEvent
 from ...storage.backends.urls import open_store
 from .link import AgentLink, Link
 from .solo import SoloLink
@@ -19,8 +20,11 @@ def link_to(run_url: str | os.PathLike[str] | None) -> Link:
                 "a loop on several ranks needs its agent.\nStart it with `outlast run`, not torchrun."
             )
         return SoloLink(run_url)
-    if run_url and open_store(run_url).url != link.url:
-        warnings.warn(f"run_url is ignored under `outlast run`, which saves to {link.url}", stacklevel=3)
+    if run_url and (named := open_store(run_url).url) != link.url:
+        message = f"run_url={named} is ignored under `outlast run`, which saves to {link.url}"
+        warnings.warn(message, stacklevel=3)
+        if os.environ.get("RANK") == "0":
+            link.send(RankEvent("warning", link.progress.step, {"message": message}))
     return link
 
 

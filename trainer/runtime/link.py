@@ -11,9 +11,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from ...ops import system
+from ...ops.errors import OutlastError
 from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE, AgentChannel
 from ...ops.ipc.framing import Unframer
-from ...ops.ipc.messages import FromRank, Plan, Ready, Regroup, RegroupSoon, SaveNow, Share, ToRank, Uploaded
+from ...ops.ipc.messages import (
+    Crashed,
+    FromRank,
+    Plan,
+    Ready,
+    Regroup,
+    RegroupSoon,
+    SaveNow,
+    Share,
+    ToRank,
+    Uploaded,
+)
 from ...ops.ipc.rank_progress import Phase, RankProgress
 
 _FIRST_COLLECTIVE_TIMEOUT_S = 600.0
@@ -123,6 +135,16 @@ class Link(ABC):
     @abstractmethod
     def on_signal(self, number: int) -> None:
         """Runs inside a signal handler."""
+
+    def report_fatal(self, error: OutlastError) -> None:
+        """Ends the job from another thread, while the training thread is blocked."""
+        self.send(
+            Crashed(message=str(error), traceback="", out_of_memory=False, exit_code=int(error.exit_code))
+        )
+
+    def may_be_rerun(self, is_alike: bool) -> bool:
+        """Whether a loop over a new model may be the script's first again, as in a notebook or a test."""
+        return False
 
     def leave(self, error: BaseException | None) -> None:  # noqa: B027
         """Called when the loop ends. `error` is the exception that ended it, if any."""

@@ -40,6 +40,8 @@ from .link import Link
 
 _CHECK_EVERY_S = 0.1
 _LAST_WRITES_S = 10
+# The last term that this process has begun, by run URL.
+_last_terms: dict[str, int] = {}
 
 
 class _ThisNode:
@@ -59,17 +61,11 @@ class SoloLink(Link):
             ),
         )
         self._timeout_s = _setting("SAVE_TIMEOUT", parse_duration, DEFAULT_SAVE_TIMEOUT_S)
-        run = Run.open(store, script, rules.accept_changes)
-        super().__init__(RankProgress(), new_slot(), store.url, run.record.run_id)
-        weakref.finalize(self, os.close, self.slot_fd)
-        self._log, self._events = Log(), EventLog(store, run.record.term)
-        self._run_state = RunState(run, rules, self._emit)
-        self._committer = Committer(self._run_state, self._events)
-        self._uploader = Uploader(store, self._on_upload_report, self._warn)
+        # A script names a URL again to resume it, and so does a notebook's cell that is run again.
+        is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+        self._is_rerun_likely = bool(run_url) or is_interactive or rules.accept_changes
+        self._store, self._rules, self._log = store, rules, Log()
         self._rank = RankId(_ThisNode(), 0)
-        settings, health = CoreSettings(save_timeout_s=self._timeout_s), self._committer.health
-        self._core = ControlCore(settings, self._run_state, health, Placement(), self._perform, system.now())
-        self._core.apply(inputs.TermMoved(TermPhase.ACTIVE))
         # Guards the core. Storage threads call the core too, so that a commit never waits for a slow step.
         self._changed = threading.Condition()
         self._plan: Plan | None = None
@@ -77,11 +73,16 @@ class SoloLink(Link):
         self._error: BaseException | None = None
         self._maintenance: RunMaintenance | None = None
         self._stop_code: ExitCode | None = None
-        self._emit(
-            "started", self._core.planner.step, url=store.url, run_id=self.run_id, term=run.record.term
-        )
+        self._open_run()
+        super().__init__(RankProgress(), new_slot(), store.url, self._run_state.run.record.run_id)
+        weakref.finalize(self, os.close, self.slot_fd)
+
+    def may_be_rerun(self, is_alike: bool) -> bool:
+        return is_alike or self._is_rerun_likely
 
     def send(self, message: FromRank) -> None:
+        if isinstance(message, Hello) and _last_terms[self.url] != self._run_state.run.record.term:
+            self._open_run()  # The script has made another Trainer or Guard for this run since.
         core = self._core
         with self._changed:
             if isinstance(message, Share):
@@ -133,6 +134,19 @@ class SoloLink(Link):
         maintenance.progress, self._maintenance = core.planner.progress(1), None
         maintenance.close(_LAST_WRITES_S)
 
+    def _open_run(self) -> None:
+        store, rules = self._store, self._rules
+        run = Run.open(store, rules.script, rules.accept_changes)
+        _last_terms[store.url] = term = run.record.term
+        self._events = EventLog(store, term)
+        self._run_state = RunState(run, rules, self._emit)
+        self._committer = Committer(self._run_state, self._events)
+        self._uploader = Uploader(store, self._on_upload_report, self._warn)
+        settings, health = CoreSettings(save_timeout_s=self._timeout_s), self._committer.health
+        self._core = ControlCore(settings, self._run_state, health, Placement(), self._perform, system.now())
+        self._core.apply(inputs.TermMoved(TermPhase.ACTIVE))
+        self._emit("started", self._core.planner.step, url=store.url, run_id=run.record.run_id, term=term)
+
     def _stalled_s(self, waiting_since: float) -> float:
         return system.now() - max(waiting_since, self._core.snapshots.progressed_at or 0)
 
@@ -148,6 +162,8 @@ class SoloLink(Link):
         elif error and not exit_code:
             code = error.exit_code if isinstance(error, OutlastError) else ExitCode.GAVE_UP
             run_state.close(code, step, str(error) or type(error).__name__)
+        elif run_state.is_phase_finished and not exit_code:
+            run_state.leave_as_it_was()
         else:
             run_state.close(exit_code or ExitCode.OK, step)
 

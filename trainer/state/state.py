@@ -47,7 +47,7 @@ class State:
             target[name] = saveable(name, item)
         self._extras = dict(extras)
         self._modules = {name: part for name, part in self._parts.items() if isinstance(part, Weights)}
-        self._trainable = Trainable(self._parameters)
+        self._trainable = Trainable(self.parameters)
         self._allowed_flaws: dict[str, _Flaw] = {}
         # Masks and quantization observers hold infinities on purpose.
         self._allowed_flaws |= {name: flaw for name, each in self._tensors().items() if (flaw := _flaw(each))}
@@ -154,7 +154,7 @@ class State:
         for name, part in self._extras.items():
             part.load_state_dict(saved.get(name))
 
-    def _parameters(self) -> Iterator[torch.Tensor]:
+    def parameters(self) -> Iterator[torch.Tensor]:
         for part in self._parts.values():
             if isinstance(part, Weights):
                 reshard(part.module)

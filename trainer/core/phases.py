@@ -1,0 +1,50 @@
+"""Tells which phase of its run a loop belongs to, from the loops that this process has finished before it.
+
+A restarted script runs the same loops in the same order, so it finds the same phases.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...ops.ipc.messages import Hello, Position
+from ...storage.run.weights import finished_phases
+from ..runtime.link import Link
+from ..state.state import State
+
+
+@dataclass(frozen=True)
+class _FinishedLoop:
+    hello: Hello
+    state: weakref.ref[State]
+    # The parameters of this loop and of those before it.
+    parameters: Any
+
+
+# The last of each run, by the run's id.
+_finished: dict[str, _FinishedLoop] = {}
+
+
+def with_phase(hello: Hello, state: State, position: Position | None, link: Link) -> Hello:
+    """`position` is where the last loop over this state has left it."""
+    if not (last := _finished.get(link.run_id)):
+        return hello
+    is_alike = hello.identity == last.hello.identity
+    if last.state() is state or (is_alike and hello.total_steps > last.hello.total_steps):
+        return replace(hello, loop=last.hello.loop + 1, phase=last.hello.phase)
+    shares_parameters = any(parameter in last.parameters for parameter in state.parameters())
+    if shares_parameters or not link.may_be_rerun(is_alike):
+        return replace(hello, loop=last.hello.loop + 1, phase=last.hello.phase + 1, start=position)
+    del _finished[link.run_id], finished_phases[link.run_id]
+    return hello
+
+
+def note_finished(hello: Hello, state: State, link: Link) -> None:
+    last = _finished.get(link.run_id)
+    parameters = last.parameters if last else WeakIdKeyDictionary()
+    parameters.update(dict.fromkeys(state.parameters()))
+    _finished[link.run_id] = _FinishedLoop(hello, weakref.ref(state), parameters)
+    finished_phases[link.run_id] = hello.phase

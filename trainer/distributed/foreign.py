@@ -50,7 +50,7 @@ _watchdog = functools.cache(_Watchdog)
 
 def _refusal() -> UsageError:
     return UsageError(
-        "the loss or the model called a collective of torch.distributed, such as all_gather. Under a Trainer, "
-        "the ranks of a plain model do not run in step, so it would hang.\n"
+        "the loss or the model called a collective of torch.distributed, such as all_gather. Under a "
+        "Trainer, the ranks of a plain model do not run in step, so it would hang.\n"
         "Wrap the model in DistributedDataParallel, which gives every rank as many passes, or use a Guard."
     )

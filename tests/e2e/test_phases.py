@@ -28,6 +28,19 @@ def test_a_fault_in_any_phase_changes_no_bit_and_trains_no_finished_phase_again(
     assert not again.said("step") and again.weights == job.weights
 
 
+def test_a_node_lost_in_a_later_phase_is_replaced_by_one_that_has_seen_no_phase(node, undisturbed):
+    def add(*flags):
+        options = {"ranks": 1, "script": "phases.py", "kills": [[2, 6]], "with_agent": True}
+        return node.run("--nnodes=2", "--local-addr=127.0.0.1", *flags, **options)
+
+    (first := add("--node-rank=0")).wait_for_event("elected")
+    survivor = add("--node-rank=1")
+    first.finish(-signal.SIGKILL)
+    newcomer = add().finish()
+    assert survivor.finish().weights == newcomer.weights == undisturbed(script="phases.py").weights
+    assert survivor.faults == ["node_lost"] and not [s for s in newcomer.said("step") if s["phase"] == 1]
+
+
 def test_under_plain_python_each_start_goes_on_in_the_phase_that_was_killed(node, undisturbed):
     command = [sys.executable, "-u", str(SCRIPTS / "phases.py"), json.dumps({"kills": KILLS[2:]})]
 

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -23,6 +24,8 @@ def after_step(phase, number, rank):
     if [phase, number] in options.get("kills", []) and rank == 0 and not mark.exists():
         mark.touch()
         time.sleep(1)  # For the upload of the checkpoint before.
+        if options.get("with_agent"):
+            os.kill(psutil.Process().parent().ppid(), signal.SIGKILL)
         os.kill(os.getpid(), signal.SIGKILL)
 
 

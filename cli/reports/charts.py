@@ -1,9 +1,11 @@
 """The geometry of the report's charts, in the units of an SVG view box."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 Point = tuple[float, float]
 
@@ -11,6 +13,12 @@ WIDTH = 1000
 LEFT, RIGHT, TOP, BOTTOM = 56, 20, 26, 26
 _MOST_POINTS = 460
 _ROUND_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+
+
+class Points(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Point]: ...
 
 
 @dataclass(frozen=True)
@@ -41,15 +49,16 @@ class Chart:
     def line(self, points: Sequence[Point]) -> str:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in points)
 
-    def curve(self, points: Sequence[Point]) -> tuple[str, str]:
+    def curve(self, points: Points) -> tuple[str, str]:
         """Groups points that are too close to draw apart. Returns their median line and min-max band."""
-        size = math.ceil(len(points) / _MOST_POINTS) or 1
-        stretches = [points[start : start + size] for start in range(0, len(points), size)]
-
-        def by(pick: Callable[[list[float]], float]) -> list[Point]:
-            return [(each[-1][0], pick([y for _, y in each])) for each in stretches]
-
-        return self.line(by(statistics.median_low)), self.line(by(min) + by(max)[::-1])
+        size, rest = math.ceil(len(points) / _MOST_POINTS) or 1, iter(points)
+        medians, lows, highs = [], [], []
+        while stretch := list(itertools.islice(rest, size)):
+            x, values = stretch[-1][0], [y for _, y in stretch]
+            medians.append((x, statistics.median_low(values)))
+            lows.append((x, min(values)))
+            highs.append((x, max(values)))
+        return self.line(medians), self.line(lows + highs[::-1])
 
     def stairs(self, changes: Sequence[Point]) -> str:
         corners, level = [], 0.0

@@ -7,7 +7,6 @@ from typing import Any
 import jinja2
 
 from ...ops.quantities import format_duration
-from ...ops.schema.tally import PHASES
 from . import charts
 from .report_data import ReportData
 
@@ -35,8 +34,8 @@ def page_of(report: ReportData) -> str:
         rollbacks=report.of_kind("rollback")[-_MOST_MARKS:],
         recoveries=sorted(event.get("seconds", 0) for event in report.of_kind("recovered")),
         spent=_shares({"useful": run["useful_seconds"], **lost}),
-        phases=_shares({phase: sum(y for _, y in report.series(f"seconds/{phase}")) for phase in PHASES}),
-        figures=report.last_figures(),
+        phases=_shares(report.history.phase_s),
+        figures=report.history.last_figures,
         listed=listed[-_MOST_LISTED:],
         unlisted=max(0, len(listed) - _MOST_LISTED),
         settings=report.settings,
@@ -44,12 +43,12 @@ def page_of(report: ReportData) -> str:
 
 
 def _loss(report: ReportData) -> dict[str, Any] | None:
-    if not (points := report.series("loss")):
+    if not (points := report.history.loss):
         return None
-    validated = report.series("validation/loss")
-    steps = [points[-1][0], *(event["step"] for event in report.of_kind("fault"))]
+    validated = report.history.validation_loss
+    steps = [points.steps[-1], *(event["step"] for event in report.of_kind("fault"))]
     steps += [event.get("from_step", 0) for event in report.of_kind("rollback")]
-    up = charts.value_axis([y for _, y in points + validated])
+    up = charts.value_axis(points.values + validated.values)
     chart = charts.Chart(charts.count_axis(max(steps), 10), up, height=300)
     line, band = chart.curve(points)
     return {"chart": chart, "line": line, "band": band, "validation": chart.curve(validated)[0]}

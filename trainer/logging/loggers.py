@@ -1,4 +1,7 @@
-"""Loggers that each keep one history of a run, through restarts, rollbacks and changes of the main rank."""
+"""Loggers that each keep one history of a run, through restarts, rollbacks and changes of the main rank.
+
+A history can be too long for memory, so they only iterate over it, some of them twice.
+"""
 
 import collections
 import contextlib
@@ -6,9 +9,11 @@ import csv
 import importlib
 import importlib.util
 import io
+import itertools
 import json
 import os
 import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -30,8 +35,12 @@ class Csv:
         self._last: Row = {}
         self._last_starts_at = 0
 
-    def open(self, run_id: str, settings: dict[str, str], history: list[Row]) -> None:
-        self._rewrite(history, ["step"])
+    def open(self, run_id: str, settings: dict[str, str], history: Iterable[Row]) -> None:
+        self.close()
+        columns: Row = {"step": None}
+        for row in history:
+            columns |= row
+        self._rewrite(history, list(columns))
 
     def write(self, row: Row) -> None:
         assert self._file
@@ -41,8 +50,10 @@ class Csv:
         if row.keys() <= set(self._columns):
             return self._append(row)
         self._file.seek(0)
-        _, *lines = csv.reader(io.StringIO(self._file.read().decode(errors="replace"), newline=""))
-        self._rewrite([*(dict(zip(self._columns, line, strict=True)) for line in lines), row], self._columns)
+        with io.TextIOWrapper(self._file, "utf-8", errors="replace", newline="") as narrower:
+            lines, columns = itertools.islice(csv.reader(narrower), 1, None), self._columns
+            rows = (dict(zip(columns, line, strict=True)) for line in lines)
+            self._rewrite(itertools.chain(rows, [row]), list(dict.fromkeys([*columns, *row])))
 
     def flush(self) -> None:
         if self._file:
@@ -53,21 +64,20 @@ class Csv:
             self._file.close()
         self._file = None
 
-    def _rewrite(self, rows: list[Any], columns: list[str]) -> None:
-        self.close()
-        self._columns, self._last = (
-            list(dict.fromkeys([*columns, *(name for row in rows for name in row)])),
-            {},
-        )
+    def _rewrite(self, rows: Iterable[Any], columns: list[str]) -> None:
+        self._columns, self._last = columns, {}
         self._path.parent.mkdir(parents=True, exist_ok=True)
         # A new file, so that a former main rank that was frozen cannot write into it when it wakes.
         staged = self._path.with_name(f".{uuid.uuid4().hex}.partial")
         self._file = staged.open("w+b")
-        self._file.write(_line(self._columns))
-        for row in rows:
-            self._append(row)
-        self.flush()
-        staged.replace(self._path)
+        try:
+            self._file.write(_line(self._columns))
+            for row in rows:
+                self._append(row)
+            self.flush()
+            staged.replace(self._path)
+        finally:
+            staged.unlink(missing_ok=True)
 
     def _append(self, row: Row) -> None:
         assert self._file
@@ -89,15 +99,22 @@ class _Bookmark:
         self._path = folder / f".outlast-{run_id}.json"
         self._rows: collections.deque[Row] = collections.deque(maxlen=lag + 1)
 
-    def unwritten(self, history: list[Row]) -> list[Row]:
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            mark = json.loads(self._path.read_text())
-            if history and mark["step"] > step_of(history[-1]):
-                return []  # The run has been rolled back since.
-            for index, row in enumerate(history):
-                if (row["step"], row.get("loss")) == (mark["step"], mark["loss"]):
-                    return history[index + 1 :]
-        return history
+    def unwritten(self, history: Iterable[Row]) -> tuple[int, Iterator[Row]]:
+        """The step from which the folder lacks the history, and the rows from there on."""
+        mark = (0, None)
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError, OverflowError):
+            stored = json.loads(self._path.read_text())
+            mark = (int(stored["step"]), stored["loss"])
+        first_new = after_last = 0
+        for row in history:
+            after_last = step_of(row) + 1
+            if (row["step"], row.get("loss")) == mark:
+                first_new = after_last
+        if mark[0] >= after_last:
+            return after_last, iter(())  # The run has been rolled back since.
+        rows = (row for row in history if step_of(row) >= first_new)
+        first = next(rows, None)
+        return (step_of(first), itertools.chain([first], rows)) if first else (after_last, rows)
 
     def move_to(self, row: Row) -> None:
         if "loss" in row or "total_seconds" in row:
@@ -116,20 +133,25 @@ class TensorBoard:
         _require("tensorboard")
         self._folder = Path(folder).expanduser().absolute()
 
-    def open(self, run_id: str, settings: dict[str, str], history: list[Row]) -> None:
+    def open(self, run_id: str, settings: dict[str, str], history: Iterable[Row]) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
         self._bookmark = _Bookmark(self._folder, run_id)
-        rows = self._bookmark.unwritten(history)
-        first_new = step_of(rows[0]) if rows else step_of(history[-1]) + 1 if history else 0
+        first_new, rows = self._bookmark.unwritten(history)
         self._writer = SummaryWriter(self._folder, purge_step=first_new)
         for row in rows:
             self.write(row)
 
     def write(self, row: Row) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        # One event for the row. With one for each value, a long history takes many times as long.
+        summary: Any = Summary()
         for name, value in row.items():
             if name != "step" and value is not None:
-                self._writer.add_scalar(name, value, step_of(row))
+                summary.value.add(tag=name, simple_value=value)
+        assert self._writer.file_writer
+        self._writer.file_writer.add_summary(summary, step_of(row))
         self._bookmark.move_to(row)
 
     def flush(self) -> None:
@@ -148,7 +170,7 @@ class Wandb:
         _require("wandb")
         self._options = {"project": project, **options}
 
-    def open(self, run_id: str, settings: dict[str, str], history: list[Row]) -> None:
+    def open(self, run_id: str, settings: dict[str, str], history: Iterable[Row]) -> None:
         wandb, options = importlib.import_module("wandb"), self._options
         config = settings | dict(options.get("config") or {})
         self._run = wandb.init(**{"id": run_id, "resume": "allow", **options, "config": config})
@@ -157,7 +179,8 @@ class Wandb:
         self._bookmark = _Bookmark(Path(self._run.dir).parents[1], run_id, _WANDB_BUFFERED_ROWS)
         # After a move to another machine, only the server knows how far the run has been logged.
         logged = self._run.summary.get("step", 0) if self._run.resumed else 0
-        for row in self._bookmark.unwritten(history):
+        _, rows = self._bookmark.unwritten(history)
+        for row in rows:
             if step_of(row) > logged:
                 self.write(row)
 

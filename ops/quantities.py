@@ -14,6 +14,8 @@ _SECONDS_IN = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
 }
+_TRUE = ("1", "true", "t", "yes", "y", "on")
+_FALSE = ("0", "false", "f", "no", "n", "off", "")
 
 
 def _tidy(text: str) -> str:
@@ -22,7 +24,7 @@ def _tidy(text: str) -> str:
     return text.strip().lower()
 
 
-def parse_duration(text: str) -> float:
+def parse_duration(text: str, may_be_zero: bool = False) -> float:
     """Seconds in `30s`, `5m`, `1h30m` or a bare number of seconds."""
     typed = _tidy(text)
     if re.fullmatch(_NUMBER, typed):
@@ -32,8 +34,9 @@ def parse_duration(text: str) -> float:
     if not parts or re.sub(part, "", typed) or any(unit not in _SECONDS_IN for _, unit in parts):
         raise ValueError(f"{text!r} is not a duration; write it as 500ms, 30s, 5m or 1h30m")
     seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
-    if not 0 < seconds <= MAX_DURATION_S:
-        raise ValueError(f"{text!r} is out of range; a duration is above zero and at most 365d")
+    if seconds > MAX_DURATION_S or not (seconds or may_be_zero):
+        limits = "at most 365d" if may_be_zero else "above zero and at most 365d"
+        raise ValueError(f"{text!r} is out of range; a duration is {limits}")
     return seconds
 
 
@@ -73,6 +76,6 @@ def parse_count(text: str, least: int = 0, most: int = 10**9) -> int:
 
 
 def parse_switch(text: str) -> bool:
-    if _tidy(text) not in ("1", "true", "yes", "on", "0", "false", "no", "off", ""):
+    if _tidy(text) not in (*_TRUE, *_FALSE):
         raise ValueError(f"{text!r} is neither true nor false")
-    return _tidy(text) in ("1", "true", "yes", "on")
+    return _tidy(text) in _TRUE

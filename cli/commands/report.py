@@ -12,7 +12,11 @@ from ..reports import page_of, report_data_of
 def main(parser: Parser, argv: list[str]) -> int:
     parser.add_url()
     parser.add_argument(
-        "-o", "--output", metavar="FILE", help="or - for stdout (default: outlast-report-RUN_ID.html)"
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=str.strip,
+        help="or - for stdout (default: outlast-report-RUN_ID.html)",
     )
     options = parser.parse_args(argv)
     report = report_data_of(open_store(options.url))

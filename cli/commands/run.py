@@ -59,7 +59,7 @@ def settings_of(options: argparse.Namespace) -> Settings:
             step_s=options.step_timeout,
             validation_s=options.validation_timeout,
             save_s=options.save_timeout,
-            open_s=options.open_timeout,
+            open_s=options.open_timeout or None,
             heartbeat_s=options.heartbeat_timeout,
             shutdown_s=options.shutdown_timeout or _torchrun_shutdown_timeout(),
         ),
@@ -132,7 +132,8 @@ def _count_ranks(wanted: int | str) -> int:
 
 
 def _torchrun_shutdown_timeout() -> float:
+    text = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "").strip()
     try:
-        return parse_duration(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or f"{Timeouts.shutdown_s}")
+        return parse_duration(text) if text else Timeouts.shutdown_s
     except ValueError as error:
         raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}.") from None

@@ -67,7 +67,10 @@ def _redraw(statuses: Iterator[dict[str, Any]]) -> None:
 
 
 def _text(status: dict[str, Any]) -> str:
-    return "\n".join(f"{name:<12}{one_line(text)}" for name, text in _rows(status))
+    def indented(text: str) -> str:
+        return f"\n{'':<12}".join(filter(None, map(one_line, text.split("\n"))))
+
+    return "\n".join(f"{name:<12}{indented(text)}" for name, text in _rows(status))
 
 
 def _rows(status: dict[str, Any]) -> list[tuple[str, str]]:

@@ -27,7 +27,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}.\nSee: {self.prog} --help")
 
     def add_url(self, json_flag: bool = False) -> None:
-        default = os.environ.get(RUN_URL_VARIABLE)
+        default = os.environ.get(RUN_URL_VARIABLE, "").strip() or None
         self.add_argument(
             "url",
             metavar="URL",

@@ -29,7 +29,13 @@ def items(text: str) -> list[str]:
 
 
 def node_range(text: str) -> tuple[int, int]:
-    counts = [parse_count(part, 1, MAX_NODES) for part in text.split(":", 1)]
+    try:
+        counts = [parse_count(part, 1, MAX_NODES) for part in text.split(":", 1)]
+    except ValueError:
+        raise ValueError(
+            f"{text!r} is neither a number from 1 to {MAX_NODES} nor a range of them; "
+            "write a range as MIN:MAX, such as 2:4"
+        ) from None
     if counts[0] > counts[-1]:
         raise ValueError(f"{text!r} has its larger number first; write it as MIN:MAX")
     return counts[0], counts[-1]
@@ -45,6 +51,11 @@ def host_name(text: str) -> str:
     if not re.fullmatch(r"[\w.:-]{1,253}", host := text.strip().removeprefix("[").removesuffix("]"), re.A):
         raise ValueError(f"{text!r} is not a host name or an address")
     return host
+
+
+def listening_host(text: str) -> str:
+    """Empty means every address."""
+    return text.removeprefix("[").removesuffix("]")
 
 
 def host_and_port(text: str) -> tuple[str, int | None] | None:
@@ -66,23 +77,33 @@ def rendezvous_settings(text: str) -> dict[str, Any]:
     pairs = [item.partition("=") for item in text.split(",") if item.strip()]
     if not all(key.strip() and value.strip() for key, _, value in pairs):
         raise ValueError("write it as KEY=VALUE,KEY=VALUE")
-    return {
-        key.strip(): parsers[key.strip()](value.strip()) for key, _, value in pairs if key.strip() in parsers
-    }
+    settings = {}
+    for typed, _, value in pairs:
+        if (key := typed.strip().lower().replace("-", "_")) in parsers:
+            try:
+                settings[key] = parsers[key](value.strip())
+            except ValueError as error:
+                raise ValueError(f"{key}: {error}") from None
+    return settings
 
 
 def wait(text: str) -> float:
-    return 0 if text == "0" else parse_duration(text)
+    return parse_duration(text, may_be_zero=True)
 
 
 def rank_count(text: str) -> int | str:
-    return text if text in ("auto", "cpu", "gpu") else parse_count(text, 1, MAX_RANKS)
+    if (word := text.strip().lower()) in ("auto", "cpu", "gpu"):
+        return word
+    try:
+        return parse_count(text, 1, MAX_RANKS)
+    except ValueError as error:
+        raise ValueError(f"{error}, nor auto, cpu or gpu") from None
 
 
 def stream_choice(text: str) -> int | dict[int, int]:
     if ":" not in text:
         return parse_count(text, 0, 3)
-    pairs = [item.partition(":") for item in items(text)]
+    pairs = [item.partition(":") for item in items(":".join(part.strip() for part in text.split(":")))]
     return {parse_count(rank): parse_count(streams, 0, 3) for rank, _, streams in pairs}
 
 

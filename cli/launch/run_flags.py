@@ -44,9 +44,7 @@ OWN = (
         f"{Timeouts.heartbeat_s:g}s",
         "a node that is silent this long is lost",
     ),
-    Flag(
-        "open-timeout", "TIME", parse_duration, None, "wait this long for storage, or for another job to end"
-    ),
+    Flag("open-timeout", "TIME", values.wait, None, "wait this long for storage, or for another job to end"),
     Flag("min-gpus", "N", parse_count, "0", "a node that can use fewer fails its device check"),
     Flag("on-bad-device", "WHAT", values.choice("exit", "stay"), "exit", "exit 70, or stay and get no work"),
     Flag("save-interval", "TIME", parse_duration, None, "also save when this long has passed"),
@@ -83,7 +81,13 @@ OWN = (
     Flag(
         "preemption-endpoint", "URL", values.http_url, None, "where to ask for it (default: the cloud's own)"
     ),
-    Flag("metrics-host", "ADDRESS", str.strip, "127.0.0.1", "where /metrics, /healthz and /readyz listen"),
+    Flag(
+        "metrics-host",
+        "ADDRESS",
+        values.listening_host,
+        "127.0.0.1",
+        "where /metrics, /healthz and /readyz listen",
+    ),
     Flag(
         "metrics-port",
         "PORT",
@@ -228,10 +232,12 @@ def _respell(argv: list[str]) -> list[str]:
 
 
 def _source_of(flag: Flag, typed: list[str] | None) -> tuple[str, str | None]:
+    """Where the value comes from, and its text without the spaces around it. A blank variable is unset."""
     variables = [f"OUTLAST_{flag.key.upper()}", *[f"PET_{flag.key.upper()}"] * (flag in TORCHRUN)]
-    sources = [(name, os.environ[name]) for name in variables if os.environ.get(name)]
+    sources = [(name, text) for name in variables if (text := os.environ.get(name, "").strip())]
     if typed:
-        sources.insert(0, (f"--{flag.name}", ",".join(typed) if flag.parse is values.items else typed[-1]))
+        text = ",".join(typed) if flag.parse is values.items else typed[-1]
+        sources.insert(0, (f"--{flag.name}", text.strip()))
     return sources[0] if sources else ("", flag.default)
 
 

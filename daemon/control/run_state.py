@@ -38,6 +38,7 @@ _CAUSES: dict[str, Cause] = {
     "nan": "nan",
     "poisoned": "nan",
     "spike": "spike",
+    "diverged": "diverged",
     "node_lost": "node_lost",
 }
 _ENDINGS: dict[ExitCode, tuple[Status, str]] = {

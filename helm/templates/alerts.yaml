@@ -51,11 +51,11 @@ spec:
 
         - alert: OutlastCrashLoop
           expr: |
-            {{ include "outlast.growth" (dict "series" (printf "outlast_faults_total{%s, cause=~\"crash|hang|oom\"}" $run) "window" "15m") }}
+            {{ include "outlast.growth" (dict "series" (printf "outlast_faults_total{%s, cause=~\"crash|hang|oom|diverged\"}" $run) "window" "15m") }}
             >= {{ int $alerts.crashesIn15m }}
           labels: {severity: warning}
           annotations:
-            summary: {{ printf "%s has had {{ $value }} crashes, hangs or OOMs in 15 minutes." .Release.Name | quote }}
+            summary: {{ printf "%s has had {{ $value }} crashes, hangs, OOMs or diverged ranks in 15 minutes." .Release.Name | quote }}
             runbook_url: {{ print $alerts.runbookUrl "#outlastcrashloop" | quote }}
 
         - alert: OutlastRepeatedNaN

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol, get_args
 from .. import system
 from ..redaction import redact
 
-Cause = Literal["crash", "oom", "nan", "spike", "hang", "node_lost", "preempted"]
+Cause = Literal["crash", "oom", "nan", "spike", "hang", "diverged", "node_lost", "preempted"]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 
 Event = dict[str, Any]

@@ -127,6 +127,7 @@ def test_a_script_with_a_collective_before_its_loop_is_restarted_whole(node, und
 
 def test_replicas_that_drift_apart_are_not_saved(node, undisturbed):
     job = node.run(faults=[fault("drift", 13, rank=1, where="body")]).finish()
+    assert job.faults == ["diverged"] and listed("status", node.url)[0]["faults"] == {"diverged": 1}
     assert "ranks 0 and 1 differ in model/sometimes" in job.events("fault")[0]["message"]
     assert [event["step"] for event in job.events("rollback")] == [10]
     assert job.weights == undisturbed().weights

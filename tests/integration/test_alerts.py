@@ -71,6 +71,10 @@ STORIES = {
         since(140, lambda late: {'faults_total cause="crash"': 10, 'faults_total cause="oom"': min(late, 2)}),
         ["OutlastCrashLoop"],
     ),
+    "drifting apart": (
+        since(140, lambda late: {'faults_total cause="diverged"': min(late, 3)}),
+        ["OutlastCrashLoop"],
+    ),
     "two crashes": (since(140, lambda _: {'faults_total cause="crash"': 11}), []),
     "NaN after NaN": (
         since(100, lambda late: {'faults_total cause="nan"': 9 + late // 10}),

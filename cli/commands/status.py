@@ -98,6 +98,7 @@ def _rows(status: dict[str, Any]) -> list[tuple[str, str]]:
         ("status", state),
         ("reason", status["reason"]),
         ("step", step + (f", loss {status['loss']:.4g}" if status["loss"] is not None else "")),
+        ("weights", status["nan_step"] and f"NaN, first seen after step {status['nan_step']}"),
         ("ranks", status["world_size"]),
         ("nodes", nodes),
         ("checkpoint", checkpoint or "none"),

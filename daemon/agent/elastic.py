@@ -15,6 +15,7 @@ from torch.distributed.elastic.agent.server import (
 )
 from torch.distributed.elastic.events import Event, EventSource
 
+from ...ops.errors import ExitCode
 from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE
 from ..settings import Settings
 from .rendezvous import Rendezvous
@@ -71,8 +72,17 @@ class Agent(SimpleElasticAgent):
         ]
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        state = _STATES[self._supervisor.tick()]
+        state, end = _STATES[self._supervisor.tick()], self._supervisor.end
+        if end and end.exit_code != ExitCode.OK:
+            state = WorkerState.FAILED
         return RunResult(state, return_values={worker.global_rank: None for worker in worker_group.workers})
+
+    def _get_worker_state(self, worker: Worker, result: RunResult) -> str:
+        # torch's version says TERMINATED if it is given no failure, which is right only after a signal.
+        end = self._supervisor.end
+        return (
+            WorkerState.FAILED.value if end and end.as_error() else super()._get_worker_state(worker, result)
+        )
 
     def _stop_workers(self, worker_group: WorkerGroup, is_restart: bool = False) -> None:
         # The supervisor has already ended the ranks. Dropping the store closes it and discards their keys.

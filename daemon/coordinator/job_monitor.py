@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from ...ops.ipc.messages import Fault
+from ...ops.ipc.rank_progress import ScriptState
 from ...ops.schema.stored import micro_size_at
 from ...ops.telemetry.figures import JobFigures, State
 from ...storage.run.heartbeat import Progress
@@ -42,15 +44,15 @@ class JobMonitor:
         # Metrics show only the last tally broadcast. A successor resumes from it, so counters never fall.
         self._sent_tally = run_state.goodput.tally
         self._waiting_with = 0
-        self._seen_step = run_state.run.earlier_progress.step
+        earlier = run_state.run.earlier_progress
+        self._seen_step = earlier.step
+        self._script = ScriptState(earlier.step, earlier.nan_step)
         self._stuck_since: float | None = None
 
     @property
     def step(self) -> int:
-        """Finished updates. For an unchanged script, optimizer steps since it was last started."""
-        if self._rounds.uses_trainer:
-            return self._core.planner.step
-        return min((member.status.step for member in self._membership.active), default=0)
+        """Finished updates."""
+        return self._core.planner.step if self._rounds.uses_trainer else self._follow_script().step
 
     @property
     def progress(self) -> Progress:
@@ -58,7 +60,7 @@ class JobMonitor:
         world_size = sum(member.size for member in active)
         progress = self._core.planner.progress(world_size) if self._rounds.uses_trainer else None
         return replace(
-            progress or Progress(self.step, world_size=world_size),
+            progress or Progress(self.step, world_size=world_size, nan_step=self._script.nan_step),
             nodes=len(active),
             spare_nodes=len([member for member in self._membership.usable if not member.is_active]),
             is_waiting=bool(self._waiting_with),
@@ -88,6 +90,7 @@ class JobMonitor:
             term=record.term,
             generation=planner.generation,
             faults=record.faults,
+            has_nan_weights=progress.nan_step is not None,
             skipped_samples=sum(skip.end - skip.start for skip in record.skips),
             micro_size=micro_size and micro_size_at(progress.step + 1, micro_size, record.splits),
             checkpoint=saved[-1] if saved else None,
@@ -146,8 +149,27 @@ class JobMonitor:
         active = self._membership.active
         return bool(active) and all(m.ranks and all(rank.is_alive for rank in m.ranks) for m in active)
 
+    def _follow_script(self) -> ScriptState:
+        """An unchanged script's state, which stands from a restart until the next step.
+
+        It is not left to `check`, because the job may end on a node's last status with no check between.
+        """
+        active, was = self._membership.active, self._script
+        seen = ScriptState.of_all([member.status.script for member in active])
+        nan_step = (was.nan_step or seen.nan_step) if seen.nan_step or not seen.step else None
+        self._script = ScriptState(seen.step or was.step, nan_step)
+        if nan_step and not was.nan_step:
+            node = next(member.name for member in active if member.status.script.nan_step == nan_step)
+            message = (
+                f"the script's weights hold NaN after step {nan_step}. Outlast cannot roll back a script "
+                "that has no Trainer or Guard, so stop it and resume from one of its own earlier checkpoints."
+            )
+            self._run_state.fault(Fault(kind="nan", step=nan_step, node=node, message=message), spend=False)
+        return self._script
+
     def _track_goodput(self) -> None:
-        goodput, step = self._run_state.goodput, self.step
+        goodput = self._run_state.goodput
+        step = min((member.status.step for member in self._membership.active), default=0)
         # A Trainer's ranks report each step. An unchanged script's steps come from the nodes' status.
         is_seen = not self._rounds.uses_trainer and self._all_present and not self._core.state.must_restart
         if is_seen and step > self._seen_step:

@@ -3,6 +3,7 @@
 import time
 
 from ...ops.ipc.messages import Crashed, Fault
+from ...ops.ipc.rank_progress import ScriptState
 from ..net.protocol import JobStatus, NodeStatus
 from ..settings import Timeouts
 from ..workers.node import Exit, Node
@@ -57,6 +58,7 @@ class HealthMonitor:
         ranks = self._node.ranks.values()
         return NodeStatus(
             step=max(0, min((rank.progress.step for rank in ranks), default=0) - 1),
+            script=ScriptState.of_all([rank.progress.script for rank in ranks]),
             stuck=self.hangs.stuck,
             frozen=tuple(rank.number for rank in self._node.active if is_stopping and rank.is_stopped()),
             unreachable=unreachable,

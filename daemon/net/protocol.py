@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from ...ops.errors import ExitCode, GaveUp, OutlastError, UsageError
 from ...ops.ipc.messages import Fault, FromRank, ToRank
-from ...ops.ipc.rank_progress import Phase
+from ...ops.ipc.rank_progress import Phase, ScriptState
 from ...storage.run.heartbeat import Progress
 from ...storage.run.record import Peer
 from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed
@@ -86,8 +86,9 @@ class Leaving(Struct, frozen=True, tag=True, kw_only=True):
 
 
 class NodeStatus(Struct, frozen=True, tag=True, kw_only=True):
-    # Optimizer steps, for a script without a Trainer.
+    # Optimizer steps since the ranks started, for a script without a Trainer.
     step: int = 0
+    script: ScriptState = ScriptState()
     # Each rank's phase, if none has made progress for a whole step timeout.
     stuck: dict[int, Phase] | None = None
     frozen: tuple[int, ...] = ()

@@ -91,7 +91,9 @@ def _preload(setup: Setup) -> Loaded:
         except BaseException as error:
             return Loaded(error=f"cannot preload {name}: {type(error).__name__}: {error}")
     if was is None:
-        del os.environ[_NVML_CHECK]
+        os.environ.pop(_NVML_CHECK, None)
+    else:
+        os.environ[_NVML_CHECK] = was
     if setup.preload and sys.modules["torch"].cuda.is_initialized():
         return Loaded(warning="a preloaded module has started CUDA, so ranks are started cold")
     return Loaded()
@@ -157,7 +159,7 @@ def _become_rank(setup: Setup, launch: Launch, fds: list[int], warm: bool) -> No
     command = Command(command.kind, command.target, tuple(arguments))
     if not warm:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        argv = cold_command(command, setup.count_steps)
+        argv = cold_command(command, count_steps=True)
         os.execvp(argv[0], argv)
     # Reseed, or forked ranks would all draw the same numbers. Python's `random` reseeds itself.
     sys.modules["torch"].default_generator.seed()

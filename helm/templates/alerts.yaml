@@ -67,6 +67,15 @@ spec:
             summary: {{ printf "%s has had {{ $value }} NaNs or loss spikes in an hour." .Release.Name | quote }}
             runbook_url: {{ print $alerts.runbookUrl "#outlastrepeatednan" | quote }}
 
+        - alert: OutlastNaNWeights
+          expr: |
+            {{ $max }} (outlast_nan_weights{ {{- $run -}} }) == 1
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ printf "%s is training on weights that hold NaN." .Release.Name | quote }}
+            runbook_url: {{ print $alerts.runbookUrl "#outlastnanweights" | quote }}
+
         - alert: OutlastTooFewNodes
           expr: |
             {{ $max }} (outlast_nodes{ {{- $run -}} }) < {{ or $alerts.leastNodes .Values.minNodes | int }}

@@ -4,6 +4,8 @@ import mmap
 import os
 from enum import IntEnum
 
+from msgspec import Struct
+
 
 class Phase(IntEnum):
     STARTING = 0
@@ -42,8 +44,22 @@ class Phase(IntEnum):
         return spelled_out.get(self, self.name.lower().replace("_", " "))
 
 
-_TICKS, _MOVES, _PHASE, _STEP, _SIGNAL, _IS_WARM = range(6)
-_SIZE_BYTES = 48
+class ScriptState(Struct, frozen=True):
+    """What the optimizers of a script without a Trainer or a Guard show."""
+
+    # Finished updates, with those of earlier starts if the optimizer has counted them. 0 before the first.
+    step: int = 0
+    # The step after which NaN was first seen in the weights. None if they hold none.
+    nan_step: int | None = None
+
+    @classmethod
+    def of_all(cls, states: list["ScriptState"]) -> "ScriptState":
+        nan_steps = [each.nan_step for each in states if each.nan_step is not None]
+        return cls(min((each.step for each in states), default=0), min(nan_steps, default=None))
+
+
+_TICKS, _MOVES, _PHASE, _STEP, _SIGNAL, _IS_WARM, _SCRIPT_STEP, _NAN_STEP = range(8)
+_SIZE_BYTES = 64
 
 
 class RankProgress:
@@ -70,6 +86,13 @@ class RankProgress:
 
     def show_signal(self, number: int) -> None:
         self._words[_SIGNAL] = number
+
+    def show_script(self, state: ScriptState) -> None:
+        self._words[_NAN_STEP], self._words[_SCRIPT_STEP] = state.nan_step or 0, state.step
+
+    @property
+    def script(self) -> ScriptState:
+        return ScriptState(self._words[_SCRIPT_STEP], self._words[_NAN_STEP] or None)
 
     @property
     def ticks(self) -> int:

@@ -27,6 +27,7 @@ class JobFigures:
     term: int
     generation: int
     faults: dict[str, int]
+    has_nan_weights: bool
     skipped_samples: int
     micro_size: int | None
     checkpoint: CheckpointRef | None

@@ -79,6 +79,7 @@ def _membership(job: JobFigures) -> Iterator[Metric]:
 def _faults(job: JobFigures) -> Iterator[Metric]:
     tally = job.tally
     yield _counter("faults", "Faults in the run's life.", _all(CAUSES, job.faults), "cause")
+    yield _gauge("nan_weights", "1 while an unchanged script's weights hold NaN.", job.has_nan_weights)
     bounds = map(floatToGoString, (*RECOVERY_BOUNDS_S, math.inf))
     yield HistogramMetricFamily(
         "outlast_recovery_seconds",

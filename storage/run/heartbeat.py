@@ -32,6 +32,8 @@ class Progress(msgspec.Struct, frozen=True):
     is_waiting: bool = False
     tally: Tally = Tally()
     timeline: int = 0
+    # The step after which NaN was first seen in an unchanged script's weights, if they still hold it.
+    nan_step: Count | None = None
 
 
 class Heartbeat(msgspec.Struct, frozen=True):

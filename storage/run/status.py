@@ -31,6 +31,7 @@ def status_of(store: Store) -> dict[str, Any]:
         "step": step,
         "total_steps": progress.total_steps,
         "loss": progress.loss if progress.step == step else None,
+        "nan_step": progress.nan_step,
         "world_size": progress.world_size if is_running else None,
         "nodes": progress.nodes if is_running else None,
         "spare_nodes": progress.spare_nodes if is_running else None,

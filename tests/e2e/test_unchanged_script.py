@@ -1,7 +1,7 @@
 import json
 import sys
 
-from rig.jobs import OUTLAST, SCRIPTS, fault, listed
+from rig.jobs import OUTLAST, SCRIPTS, fault, listed, outlast
 from rig.waiting import free_port
 
 # These name the launch itself, so two launches differ in them.
@@ -43,10 +43,58 @@ def test_it_gets_torchruns_environment_and_is_restarted_warm(node):
 
 def test_the_cause_is_the_rank_that_raised_and_not_the_peer_that_lost_it(node):
     job = node.run(
-        script="ddp.py", faults=[fault("raise", 2, rank=1, times=9)], env={"PET_MAX_RESTARTS": "1"}
+        "--event-log-handler=console",
+        script="ddp.py",
+        faults=[fault("raise", 2, rank=1, times=9)],
+        env={"PET_MAX_RESTARTS": "1"},
     )
     assert job.error(70).splitlines()[-1].startswith("ValueError: the script's own bug")
     assert [event["rank"] for event in job.events("fault")] == [1, 1]
+    assert job.stderr.count("torchelastic.worker.status.FAILED") == 2 and "SUCCEEDED" not in job.stderr
+
+
+NAN_SCRIPT = """
+import os, time, torch
+
+def main():
+    model = torch.nn.Linear(4, 1)
+    optimizer, done = torch.optim.Adam(model.parameters()), 0
+    if os.path.exists("own.pt"):
+        done, state = torch.load("own.pt")
+        optimizer.load_state_dict(state)
+    for step in range(done + 1, 41):
+        optimizer.zero_grad()
+        model(torch.full((4,), float("nan") if step == 40 else 1.0)).sum().backward()
+        optimizer.step()
+        if step == 10:
+            torch.save((step, optimizer.state_dict()), "own.pt")
+        if step == 15 and not done:
+            os._exit(1)
+
+main()
+while os.path.exists("hold"):
+    time.sleep(0.01)
+"""
+
+
+def test_nan_in_the_last_step_is_reported_with_the_step_that_the_optimizer_has_counted(node):
+    (script := node.folder / "nan.py").write_text(NAN_SCRIPT)
+    # The job ends before the coordinator's next check.
+    job = node.run("--monitor-interval=1s", "--event-log-handler=console", ranks=1, script=script).finish()
+    assert job.faults == ["crash", "nan"] and "status.SUCCEEDED" in job.stderr
+    stored = listed("events", node.url)
+    assert [(event["kind"], event["step"]) for event in stored[-2:]] == [("fault", 40), ("finished", 40)]
+    (status,) = listed("status", node.url)
+    assert (status["step"], status["nan_step"], status["faults"]) == (40, 40, {"crash": 1, "nan": 1})
+    assert "weights     NaN, first seen after step 40" in outlast("status", node.url).out
+
+    (node.folder / "hold").touch()
+    cold = node.run("--start-method=spawn", ranks=1, script=script, url=node.folder / "cold")
+    cold.wait_for_event("fault")
+    cold.wait_for(lambda: cold.metric("outlast_nan_weights") == 1, "the metric")
+    assert cold.metric("outlast_step") == 40 and cold.metric('outlast_faults_total{cause="diverged"}') == 0
+    (node.folder / "hold").unlink()
+    assert cold.finish().faults == ["nan"]
 
 
 def test_spawn_starts_cold_and_output_goes_where_torchruns_flags_say(node):
@@ -74,8 +122,9 @@ def test_a_scripts_globals_live_until_the_interpreter_exits(node):
 
 def test_a_program_gets_its_arguments_and_the_signal(node):
     program = 'trap "echo saved $1; exit 0" TERM; echo up; while :; do sleep 0.05; done'
-    flags = ["--no-python", "--nproc-per-node=2", "--metrics-port=0"]
+    flags = ["--no-python", "--nproc-per-node=2", "--metrics-port=0", "--event-log-handler=console"]
     job = node.start([*OUTLAST, "run", *flags, "sh", "-c", program, "--", "${local_rank}"])
     job.wait_for(lambda: job.stdout.count("up") == 2, "both ranks")
     job.process.terminate()
     assert sorted(job.finish(75).stdout.splitlines()[2:]) == ["saved 0", "saved 1"]
+    assert job.stderr.count("torchelastic.worker.status.TERMINATED") == 2

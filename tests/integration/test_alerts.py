@@ -26,6 +26,7 @@ def healthy(minute):
         "checkpoint_step": 1000 * (minute // 10),
         "checkpoint_timestamp_seconds": 600 * (minute // 10),
         "nodes": 2,
+        "nan_weights": 0,
         "useful_seconds_total": 57 * minute,
         'lost_seconds_total cause="checkpoint"': 3 * minute,
         'faults_total cause="crash"': 9,
@@ -81,6 +82,7 @@ STORIES = {
         ["OutlastRepeatedNaN"],
     ),
     "one bad batch": (since(140, lambda _: {'faults_total cause="nan"': 11}), []),
+    "training on NaN": (since(140, lambda _: {"nan_weights": 1}), ["OutlastNaNWeights"]),
     "wasteful": (
         lambda minute: (
             healthy(minute)

@@ -1,6 +1,5 @@
 """Runs a call once a module has been imported, without importing it."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -24,8 +23,10 @@ class _Finder:
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if fullname != self._name:
             return None
-        sys.meta_path.remove(self)
-        if spec := importlib.util.find_spec(fullname):
+        # Those in front have had their turn, and one of them may be asking.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(fullname, path, target) for each in later if hasattr(each, "find_spec"))
+        if spec := next(filter(None, specs), None):
             self._spec: Any = spec
             self._loader, self._spec.loader = self._spec.loader, self
         return spec
@@ -36,4 +37,5 @@ class _Finder:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
+        sys.meta_path.remove(self)
         self._call(module)

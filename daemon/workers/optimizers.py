@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import os
+import sys
 import time
 import weakref
 from typing import Any
@@ -21,10 +22,18 @@ _STEPS_TO_TAKE_OVER = 20
 
 
 def watch_optimizers(progress: RankProgress) -> None:
+    watcher = ScriptWatcher(progress)
+
     def register(module: Any) -> None:
-        watcher = ScriptWatcher(progress)
-        module.register_optimizer_step_post_hook(watcher.on_step)
+        handle = module.register_optimizer_step_post_hook(watcher.on_step)
         atexit.register(watcher.probe_all)
+
+        def hide_from_compiler(dynamo: Any) -> None:
+            # Or a script that compiles its optimizer's step would compile the probe with it.
+            handle.remove()
+            module.register_optimizer_step_post_hook(dynamo.disable(watcher.on_step))
+
+        after_import("torch._dynamo", hide_from_compiler)
 
     # A rank that starts cold leaves it to the script to import torch.
     after_import("torch.optim.optimizer", register)
@@ -56,7 +65,7 @@ class _Tracked:
         return getattr, ("", "format")
 
     def __del__(self) -> None:
-        if self.has_changed:
+        if self.has_changed and not sys.is_finalizing():
             self.watcher.probe(self)
 
 
@@ -119,7 +128,6 @@ class ScriptWatcher:
         for tracked in list(self._tracked.values()):
             if tracked.has_changed:
                 self.probe(tracked)
-            tracked.has_changed = False  # Nothing may be probed once the interpreter is shutting down.
 
     @property
     def _is_watching(self) -> bool:

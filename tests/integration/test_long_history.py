@@ -69,6 +69,7 @@ def runs(tmp_path_factory):
 def test_a_further_row_takes_under_200_bytes(runs, tmp_path, monkeypatch, reader):
     monkeypatch.setattr(history, "_BLOCK_VALUES", 1000)
     monkeypatch.setattr(history, "_IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr("outlast.trainer.logging.loggers._WANDB_BUFFERED_ROWS", 10)
     newest = {}
 
     def read(rows):

@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import importlib.util
 import math
 import os
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -14,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from outlast.daemon.settings import Command
 from outlast.daemon.workers import forkserver, optimizers
+from outlast.daemon.workers.after_import import after_import
 from outlast.daemon.workers.optimizer_probe import Probed, probe
 from outlast.ops.ipc.rank_progress import Phase, RankProgress, ScriptState
 
@@ -177,6 +180,16 @@ def test_nan_is_found_in_any_layout_beside_tensors_that_cannot_be_read(form):
     for value in (math.inf, math.nan):
         weights = [*others, form(torch.tensor([[1, value], [-math.inf, 0]])), torch.arange(3)]
         assert probe([{"params": weights}], {}).has_nan == math.isnan(value)
+
+
+def test_a_call_waits_for_the_import_and_not_for_a_search(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("value = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen, finders = [], list(sys.meta_path)
+    after_import("imported_late", lambda module: seen.append(module.value))
+    assert importlib.util.find_spec("imported_late") and seen == []
+    module = importlib.import_module("imported_late")
+    assert (seen, sys.meta_path) == ([7], finders) and module.__loader__.get_source("imported_late")
 
 
 @pytest.mark.parametrize("own", [None, "0", ""])

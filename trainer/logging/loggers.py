@@ -136,6 +136,7 @@ class TensorBoard:
     def open(self, run_id: str, settings: dict[str, str], history: Iterable[Row]) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
+        self._new_summary = importlib.import_module("tensorboard.compat.proto.summary_pb2").Summary
         self._bookmark = _Bookmark(self._folder, run_id)
         first_new, rows = self._bookmark.unwritten(history)
         self._writer = SummaryWriter(self._folder, purge_step=first_new)
@@ -143,10 +144,8 @@ class TensorBoard:
             self.write(row)
 
     def write(self, row: Row) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
         # One event for the row. With one for each value, a long history takes many times as long.
-        summary: Any = Summary()
+        summary = self._new_summary()
         for name, value in row.items():
             if name != "step" and value is not None:
                 summary.value.add(tag=name, simple_value=value)

@@ -54,7 +54,7 @@ def test_the_cause_is_the_rank_that_raised_and_not_the_peer_that_lost_it(node):
 
 
 NAN_SCRIPT = """
-import os, time, torch
+import gc, os, time, torch
 
 def main():
     model = torch.nn.Linear(4, 1)
@@ -73,6 +73,7 @@ def main():
 
 main()
 while os.path.exists("hold"):
+    gc.collect()
     time.sleep(0.01)
 """
 

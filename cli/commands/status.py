@@ -67,7 +67,10 @@ def _redraw(statuses: Iterator[dict[str, Any]]) -> None:
 
 
 def _text(status: dict[str, Any]) -> str:
-    return "\n".join(f"{name:<12}{one_line(text)}" for name, text in _rows(status))
+    def indented(text: str) -> str:
+        return f"\n{'':<12}".join(filter(None, map(one_line, text.split("\n"))))
+
+    return "\n".join(f"{name:<12}{indented(text)}" for name, text in _rows(status))
 
 
 def _rows(status: dict[str, Any]) -> list[tuple[str, str]]:
@@ -95,6 +98,7 @@ def _rows(status: dict[str, Any]) -> list[tuple[str, str]]:
         ("status", state),
         ("reason", status["reason"]),
         ("step", step + (f", loss {status['loss']:.4g}" if status["loss"] is not None else "")),
+        ("weights", status["nan_step"] and f"NaN, first seen after step {status['nan_step']}"),
         ("ranks", status["world_size"]),
         ("nodes", nodes),
         ("checkpoint", checkpoint or "none"),

@@ -37,8 +37,11 @@ def run_detached(call: Callable[[], None], warn: Callable[[str], None]) -> None:
     system.start_thread(work)
 
 
-def for_each(call: Callable[[Item], None], items: Iterable[Item], threads: int = 4) -> None:
-    """Calls `call` on each item in parallel. After a failure, waits for running calls and starts no more."""
+def for_each(call: Callable[[Item], None], items: Iterable[Item], threads: int = 8) -> None:
+    """Calls `call` on each item in parallel. After a failure, waits for running calls and starts no more.
+
+    The default suits calls that each hold a checkpoint's file in memory: 256 MiB in all.
+    """
     todo = list(items)[::-1]
 
     def work() -> None:

@@ -24,6 +24,12 @@ _SLOW_REQUEST_S = 0.5
 _SLOW_BYTES_PER_S = 20 * 1024**2
 # The usual time between a preemption notice and the node's shutdown.
 _NOTICE_S = 30
+_VERSIONS = Finding(
+    "versioning",
+    "warning",
+    "a write got a version id, so the bucket keeps pruned checkpoints and every heartbeat",
+    "Add a lifecycle rule that expires noncurrent versions and delete markers, or turn versioning off.",
+)
 
 
 def check_storage(store: Store, state_bytes: int | None) -> Iterator[Finding]:
@@ -43,6 +49,8 @@ def check_storage(store: Store, state_bytes: int | None) -> Iterator[Finding]:
                 except OutlastError as error:
                     has_access = name != "access"
                     yield Finding.of(name, error)
+            if store.keeps_versions:
+                yield _VERSIONS
         finally:
             if has_access:
                 with contextlib.suppress(StorageError):

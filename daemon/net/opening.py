@@ -8,6 +8,7 @@ from ...ops import system
 from ...ops.backoff import Backoff
 from ...ops.errors import RunInUse
 from ...ops.quantities import format_duration
+from ...storage.backends.retry import cause_of, grace_s
 from ...storage.backends.store import StorageError
 
 T = TypeVar("T")
@@ -28,11 +29,20 @@ def retry_opening(
         try:
             return call()
         except (RunInUse, StorageError) as error:
-            is_refusal = isinstance(error, StorageError) and error.refused
-            limit_s = min(timeout_s or 0, _REFUSAL_TIMEOUT_S if is_refusal else math.inf)
+            if timeout_s is None and not warned_of:
+                started = system.now()  # A request that got no answer may have taken longer than the grace.
+            limit_s = _limit_s(error, timeout_s)
             if system.now() - started >= limit_s:
                 raise
             if type(error) is not warned_of:
-                warned_of, cause = type(error), " ".join(str(error).splitlines()[:-1])
+                warned_of, cause = type(error), cause_of(error)
                 warn(f"waiting for up to {format_duration(limit_s)} (--open-timeout), because {cause}")
         (pause or system.sleep)(next(delays))
+
+
+def _limit_s(error: RunInUse | StorageError, timeout_s: float | None) -> float:
+    if isinstance(error, RunInUse):
+        return timeout_s or 0
+    if timeout_s is None:
+        return grace_s(error)
+    return min(timeout_s, _REFUSAL_TIMEOUT_S if error.refused else math.inf)

@@ -1,159 +1,208 @@
 """A run under an s3:// prefix. The endpoint and credentials come from the usual AWS settings."""
 
 import base64
-import contextlib
+import functools
+import io
+import itertools
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import s3fs
-from botocore import exceptions as boto
+from fsspec.asyn import sync
 
+from ...ops import system
+from ...ops.backoff import Backoff
 from ...ops.redaction import redact
+from .s3_clients import Clients
+from .s3_errors import Failure, Kind
+from .spacing import WriteSpacing
 from .store import MAX_READ_BYTES, StorageError, Store
 
-_BASE_TIMEOUT_S = 15
-_READ_TIMEOUT_S = 300
-_SLOWEST_BYTES_PER_S = 256 * 1024
-# Checkpoint files are far smaller than this, so each is one PUT and no multipart upload is left behind.
-_SINGLE_PUT_BYTES = 2 * 1024**3
-_LEAST_UNSIGNED_BYTES = 1024**2
+T = TypeVar("T")
 
-_BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
-_TRANSIENT_CODES = ("RequestTimeout", "ExpiredToken")
-_CREDENTIAL_ADVICE = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the node's role."
-_PERMISSIONS = {"ListObjectsV2": "ListBucket"}
+_BASE_TIMEOUT_S = 15
+_SLOWEST_BYTES_PER_S = 256 * 1024
+_LEAST_UNSIGNED_BYTES = 1024**2
+_CHUNK_BYTES = 1024**2
+_TOO_MANY_REQUESTS = 429
+
+# Few tries and quick ones, because callers retry with their own limits and report the outage meanwhile.
+_TRIES = 4
+_TRIES_WITHIN_S = 5
+_BACKOFF = Backoff(0.2, 1)
+
+_OUTAGES = (Kind.PASSING, Kind.GARBLED, Kind.NO_ANSWER)
+_CREDENTIALS = (Kind.NO_CREDENTIALS, Kind.WRONG_CREDENTIALS)
+_VERBS = {
+    "GetObject": "read",
+    "PutObject": "write to",
+    "ListObjectsV2": "list",
+    "DeleteObject": "delete from",
+}
 
 
 class S3Store(Store):
+    # The limit of Cloudflare R2 and of Google Cloud Storage.
+    write_gap_s = 1
+
     def __init__(self, bucket: str, prefix: str) -> None:
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
         self.url = f"s3://{bucket}/{prefix}".rstrip("/")
-        self._fs = _file_system()
-        # Signing a body makes both ends compute a SHA-256. A CRC is cheaper, and also detects corruption.
-        self._unsigned = _file_system(s3={"payload_signing_enabled": False})
+        self._clients = Clients()
+        self._spacing = WriteSpacing(self.write_gap_s)
         self._takes_crc = True
+        self._is_in_outage = False
 
     def read(self, key: str, max_bytes: int = MAX_READ_BYTES) -> bytes | None:
-        with self._explained("read", "GetObject", expected=("NoSuchKey",)):
-            try:
-                return self._fs.cat_file(self._path(key), start=0, end=max_bytes + 1, timeout=_READ_TIMEOUT_S)
-            except OSError as error:
-                if _code(_client_error(error) or error) != "InvalidRange":
-                    raise
-                return b""  # An empty object has no first byte.
-        return None
+        # An empty object has no first byte, so its range is invalid.
+        expected = {"NoSuchKey": None, "InvalidRange": b""}
+        return self._request("GetObject", lambda: self._get(key, max_bytes), expected)
 
     def write(self, key: str, data: bytes) -> None:
-        with self._explained("write to", "PutObject"):
-            self._put(key, data, "overwrite")
+        self._change("PutObject", key, lambda: self._put(key, data))
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._explained("write to", "PutObject", expected=("PreconditionFailed",)):
-            self._put(key, data, "create")
+        mark = {"outlast-write": system.unique_id()}
+
+        def put() -> bool:
+            self._put(key, data, IfNoneMatch="*", Metadata=mark)
             return True
-        return False
+
+        def has_our_mark() -> bool:
+            # Not HEAD, whose errors have no code.
+            client = self._clients.get()
+            reply = client.call_s3("get_object", timeout=_BASE_TIMEOUT_S, **self._object(key))
+            sync(client.loop, self._receive, reply["Body"], 1)
+            return {name.lower(): value for name, value in reply.get("Metadata", {}).items()} == mark
+
+        has_won = self._change("PutObject", key, put, {"PreconditionFailed": False})
+        # The winner may be a try of ours whose reply was lost. aiohttp repeats such a request unasked.
+        return has_won or self._request("GetObject", has_our_mark, {"NoSuchKey": False})
 
     def keys(self, folder: str) -> list[str]:
         return sorted(self.sizes(folder))
 
     def sizes(self, folder: str) -> dict[str, int]:
         # Not ls(), which tries the parent folder when this one is empty, and that may be forbidden.
-        request = {"Bucket": self._bucket, "Prefix": f"{self._prefix}{folder}/"}
+        request = {"Bucket": self._bucket, "Prefix": f"{self._prefix}{folder}/", "timeout": _BASE_TIMEOUT_S}
         found: dict[str, int] = {}
-        with self._explained("list", "ListObjectsV2"):
-            while True:
-                page = self._fs.call_s3("list_objects_v2", timeout=_BASE_TIMEOUT_S, **request)
-                for item in page.get("Contents", ()):
-                    found[item["Key"].removeprefix(self._prefix)] = item["Size"]
-                if not page.get("IsTruncated"):
-                    break
-                request["ContinuationToken"] = page["NextContinuationToken"]
-        return found
+        while True:
+            page = self._request(
+                "ListObjectsV2", lambda: self._clients.get().call_s3("list_objects_v2", **request)
+            )
+            for item in page.get("Contents", ()):
+                found[item["Key"].removeprefix(self._prefix)] = item["Size"]
+            if not page.get("IsTruncated"):
+                return found
+            request["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, key: str) -> None:
-        with self._explained("delete from", "DeleteObject", expected=("NoSuchKey",)):
-            self._fs.rm_file(self._path(key), timeout=_BASE_TIMEOUT_S)
+        def send() -> None:
+            self._clients.get().call_s3("delete_object", timeout=_BASE_TIMEOUT_S, **self._object(key))
 
-    def _path(self, key: str) -> str:
-        return f"{self._bucket}/{self._prefix}{key}"
+        self._change("DeleteObject", key, send, {"NoSuchKey": None})
 
-    def _put(self, key: str, data: bytes, mode: str) -> None:
+    def _object(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": f"{self._prefix}{key}"}
+
+    def _get(self, key: str, max_bytes: int) -> bytes:
+        client, request = self._clients.get(), self._object(key) | {"Range": f"bytes=0-{max_bytes}"}
+        body = client.call_s3("get_object", timeout=_BASE_TIMEOUT_S, **request)["Body"]
+        # No limit on the whole, so that a slow link works. botocore's read timeout ends a silence.
+        data: Any = sync(client.loop, self._receive, body, max_bytes + 1)
+        return data
+
+    async def _receive(self, body: Any, limit: int) -> bytes:
+        data = io.BytesIO()
+        try:
+            while data.tell() < limit and (chunk := await body.read(min(_CHUNK_BYTES, limit - data.tell()))):
+                data.write(chunk)
+                self.on_progress()
+        finally:
+            body.close()
+        return data.getvalue()
+
+    def _put(self, key: str, data: bytes, **headers: Any) -> None:
         # botocore's read timeout does not limit a PUT to a frozen server.
         timeout = _BASE_TIMEOUT_S + len(data) / _SLOWEST_BYTES_PER_S
-        how = {"mode": mode, "chunksize": _SINGLE_PUT_BYTES, "timeout": timeout}
+
+        def send(client: Any, **more: str) -> None:
+            # One PUT for each file, so no multipart upload is left behind.
+            request = self._object(key) | headers | more
+            reply = client.call_s3("put_object", Body=data, timeout=timeout, **request)
+            self.keeps_versions = reply.get("VersionId", "null") not in ("", "null")
+
+        # Signing a body makes both ends compute a SHA-256. A CRC is cheaper, and also detects corruption.
         tries_crc = self._takes_crc and len(data) >= _LEAST_UNSIGNED_BYTES
         if tries_crc:
             try:
-                return self._unsigned.pipe_file(self._path(key), data, ChecksumCRC32=_crc_of(data), **how)
+                return send(self._clients.get(signs_bodies=False), ChecksumCRC32=_crc_of(data))
             except OSError as error:
-                cause = _client_error(error)
-                if _status(cause) not in (400, 403, 501) or _code(cause or error) in _TRANSIENT_CODES:
+                if not _may_need_signing(Failure(error)):
                     raise
-        self._fs.pipe_file(self._path(key), data, **how)
+        send(self._clients.get())
         # If only the signed PUT worked, the store rejects the CRC header or requires signed bodies.
         self._takes_crc &= not tries_crc
 
-    @contextlib.contextmanager
-    def _explained(self, verb: str, operation: str, expected: tuple[str, ...] = ()) -> Iterator[None]:
+    def _change(
+        self, operation: str, key: str, send: Callable[[], T], expected: dict[str, T] | None = None
+    ) -> T:
+        return self._request(operation, functools.partial(self._spaced, key, send), expected)
+
+    def _spaced(self, key: str, send: Callable[[], T]) -> T:
+        self._spacing.wait_for_turn(key)
+        was_throttled = False
         try:
-            yield
-        except Exception as error:  # botocore, aiohttp and s3fs share no base class.
-            cause = _client_error(error) or error
-            if _code(cause) not in expected:
-                reason, refused = self._diagnose(cause, operation)
-                raise StorageError(redact(f"cannot {verb} {self.url}: {reason}"), refused=refused) from None
+            return send()
+        except OSError as error:
+            was_throttled = Failure(error).status == _TOO_MANY_REQUESTS
+            raise
+        finally:
+            self._spacing.note_write(key, was_throttled)
 
-    def _diagnose(self, error: BaseException, operation: str) -> tuple[str, bool]:
-        code = _code(error)
-        if code == "AccessDenied":
-            permission = _PERMISSIONS.get(operation, operation)
-            return f"access denied on {operation}.\nGrant s3:{permission} on this prefix.", True
-        if code in _BAD_CREDENTIALS:
-            return f"access denied, the credentials were refused ({code}).\n{_CREDENTIAL_ADVICE}", True
-        if code == "NoSuchBucket":
-            return f"the bucket {self._bucket} does not exist.\nCreate it, or correct the URL.", True
-        if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError | boto.ProfileNotFound):
-            return f"no usable credentials ({error}).\n{_CREDENTIAL_ADVICE}", True
-        if isinstance(error, boto.ClientError):
-            return str(error), _status(error) in (400, 401, 403, 404, 405, 501, 507)
-        detail = str(error).rstrip(".") or "no answer in time"
-        return f"{detail}.\nCheck the network and AWS_ENDPOINT_URL.", isinstance(error, ValueError)
+    def _request(self, operation: str, send: Callable[[], T], expected: dict[str, T] | None = None) -> T:
+        """`expected` gives the result for each error code that is no failure."""
+        started, expected = system.now(), expected or {}
+        for tries in itertools.count(1):
+            try:
+                result = send()
+                break
+            except Exception as error:  # botocore, aiohttp and s3fs share no base class.
+                failure = Failure(error)
+            if failure.code in expected:
+                result = expected[failure.code]
+                break
+            # A revoked key may be denied access, and not be called invalid.
+            if failure.kind in (*_CREDENTIALS, Kind.DENIED):
+                self._clients.renew()
+            if not self._is_worth_repeating(failure, tries, system.now() - started):
+                self._is_in_outage = failure.kind in _OUTAGES
+                raise self._error(failure, operation)
+            system.sleep(_BACKOFF.delay_s(tries))
+        self.is_proven, self._is_in_outage = True, False
+        return result
+
+    def _is_worth_repeating(self, failure: Failure, tries: int, elapsed_s: float) -> bool:
+        if failure.kind is Kind.REFUSED or tries >= _TRIES:
+            return False
+        # In a known outage, callers need each failure at once, to judge whether this node is cut off.
+        return failure.kind not in _OUTAGES or (elapsed_s < _TRIES_WITHIN_S and not self._is_in_outage)
+
+    def _error(self, failure: Failure, operation: str) -> StorageError:
+        # Credentials that have worked are being rotated, and the new ones have yet to arrive.
+        is_outage = failure.kind in _OUTAGES or (failure.kind in _CREDENTIALS and self.is_proven)
+        return StorageError(
+            redact(f"cannot {_VERBS[operation]} {self.url}: {failure.explain(self._bucket, operation)}"),
+            refused=not is_outage,
+            is_ambiguous=failure.kind in (Kind.NO_ANSWER, Kind.NO_CREDENTIALS) and not self.is_proven,
+        )
 
 
-def _file_system(**config: Any) -> Any:
-    """The client connects on its first call."""
-    fs: Any = s3fs.S3FileSystem(
-        use_listings_cache=False,
-        skip_instance_cache=True,
-        max_concurrency=1,
-        config_kwargs={
-            "retries": {"total_max_attempts": 1},
-            # Files carry our own hashes, and some stores refuse botocore's checksum headers.
-            "request_checksum_calculation": "when_required",
-            "response_checksum_validation": "when_required",
-            **config,
-        },
-    )
-    # Few retries here, because callers retry with their own limits and report the outage meanwhile.
-    fs.retries = 2
-    return fs
+def _may_need_signing(failure: Failure) -> bool:
+    is_about_body = failure.kind in (Kind.REFUSED, Kind.DENIED, Kind.GARBLED)
+    return failure.status in (400, 403, 501) and (is_about_body or failure.code == "SignatureDoesNotMatch")
 
 
 def _crc_of(data: bytes) -> str:
     return base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()
-
-
-def _status(error: boto.ClientError | None) -> int:
-    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500) if error else 500
-
-
-def _client_error(error: BaseException | None) -> boto.ClientError | None:
-    while error and not isinstance(error, boto.ClientError):
-        error = error.__cause__ or error.__context__
-    return error
-
-
-def _code(error: BaseException) -> str | None:
-    return error.response.get("Error", {}).get("Code") if isinstance(error, boto.ClientError) else None

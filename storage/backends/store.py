@@ -1,22 +1,35 @@
 """The few calls that a run needs of its storage. Keys are paths inside the run."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from ...ops.background import for_each
 from ...ops.errors import UsageError
 
 MAX_READ_BYTES = 64 * 1024**2
+# How many requests one transfer makes at once.
+STREAMS = 16
 
 
 class StorageError(UsageError):
-    def __init__(self, message: str, *, refused: bool) -> None:
+    def __init__(self, message: str, *, refused: bool, is_ambiguous: bool = False) -> None:
         super().__init__(message)
         # True if the store rejected the request, and False for an outage.
         self.refused = refused
+        # True if a mistake in the settings and an outage would look alike, as when nothing listens.
+        self.is_ambiguous = is_ambiguous
 
 
 class Store(ABC):
     url: str
+    # The least time between two writes to one key that every store of this kind allows.
+    write_gap_s: float = 0
+    # True once the address and the credentials have worked. If they fail later, that is an outage.
+    is_proven = False
+    # True once a write has shown that overwritten and deleted files are kept.
+    keeps_versions = False
+    # Called, from any thread, when a part of a file has arrived.
+    on_progress: Callable[[], None] = staticmethod(lambda: None)
 
     def url_of(self, key: str) -> str:
         return f"{self.url}/{key}"
@@ -46,4 +59,4 @@ class Store(ABC):
         """Does nothing if the key is absent."""
 
     def delete_folder(self, folder: str) -> None:
-        for_each(self.delete, self.keys(folder))
+        for_each(self.delete, self.keys(folder), STREAMS)

@@ -1,6 +1,7 @@
 """Reads a checkpoint back into tensors, whatever world size wrote it and however it was sharded."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from ...ops.background import for_each
 from ...ops.ipc.messages import Extent
 from ...ops.schema.stored import CheckpointRef, Piece, TensorEntry
-from ..backends.store import Store
+from ..backends.store import STREAMS, Store
 from . import codec
 from .hashes import bits_of
 from .layout import Box
@@ -22,6 +23,8 @@ from .slot import read_extent
 
 # Maps a saved tensor's name and shape to the live tensor whose sharding it should get.
 Templates = Callable[[str, tuple[int, ...]], torch.Tensor | None]
+# Room for a full file and its header on each stream. Larger files get fewer streams.
+_MAX_BYTES_IN_FLIGHT = 520 * 1024**2
 
 
 class Reader:
@@ -75,11 +78,12 @@ class Reader:
                 shared = box.overlap(source)
                 assert shared
                 bits_of(target).numpy()[shared.within(box)] = bits[shared.within(source)]
+            self._store.on_progress()
 
         try:
             # The first pass only finds out which tensors are needed.
             codec.decode(tree, allocate, only)
-            for_each(fill, wanted)
+            for_each(fill, wanted, _streams_for([manifest.files[file].size for file in wanted]))
             for name, (tensor, _) in targets.items():
                 results[name] = shard_like(sharded[name], tensor) if name in sharded else tensor
             return codec.decode(tree, results.__getitem__, only)
@@ -95,6 +99,11 @@ class Reader:
                     self.files_from_memory.append(file)
                     return data
         return read_file(self._store, self._ref, file, entry)
+
+
+def _streams_for(sizes: list[int]) -> int:
+    totals = itertools.accumulate(sorted(sizes, reverse=True)[:STREAMS])
+    return max(1, sum(total <= _MAX_BYTES_IN_FLIGHT for total in totals))
 
 
 class _Stored(msgspec.Struct):

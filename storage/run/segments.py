@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ class Segments:
         self._segment = b""
         self._number = 0
         self._unwritten = False
+        self._written_at = -math.inf
         self._flushing = system.new_lock()
 
     @property
@@ -36,13 +38,19 @@ class Segments:
     def flush(self) -> None:
         with self._flushing:
             while self._pending or self._unwritten:
+                # After a failed write the file may hold its lines already, so they must not move to another.
+                if not self._unwritten and self._needs_new_file():
+                    self._segment, self._number = b"", self._number + 1
                 while self._pending and len(self._segment) < _SEGMENT_BYTES:
                     self._segment += msgspec.json.encode(self._pending.popleft()) + b"\n"
                     self._unwritten = True
                 self._store.write(f"{self._stem}-{self._number:010}.jsonl", self._segment)
-                self._unwritten = False
-                if len(self._segment) >= _SEGMENT_BYTES:
-                    self._segment, self._number = b"", self._number + 1
+                self._unwritten, self._written_at = False, system.now()
+
+    def _needs_new_file(self) -> bool:
+        # Waiting until the store allows a rewrite would hold up a commit or an exit.
+        is_too_soon = system.now() - self._written_at < self._store.write_gap_s
+        return is_too_soon or len(self._segment) >= _SEGMENT_BYTES
 
 
 def append_line(store: Store, folder: str, term: int, item: Any) -> None:

@@ -8,6 +8,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import botocore.session
 import pytest
 import s3fs
 
@@ -54,12 +55,29 @@ class Minio:
             env=os.environ | settings,
             stdout=subprocess.DEVNULL,
         )
-        self._inside = inside
+        self._inside, self._session = inside, botocore.session.get_session()
+        self._session.set_credentials(settings["MINIO_ROOT_USER"], settings["MINIO_ROOT_PASSWORD"])
         wait_until(self._is_up, "MinIO to start", every_s=0.1)
         self.fs = s3fs.S3FileSystem(endpoint_url=self.endpoint, use_listings_cache=False)
 
     def new_url(self):
         return f"s3://runs/{uuid.uuid4().hex[:8]}/my run"
+
+    def new_key(self):
+        """Temporary credentials, as the text of an AWS credentials file, and their access key."""
+        role = {"RoleArn": "arn:minio:iam:::role/test", "RoleSessionName": "test"}
+        made = self._client("sts").assume_role(**role)["Credentials"]
+        text = (
+            f"[default]\naws_access_key_id={made['AccessKeyId']}\n"
+            f"aws_secret_access_key={made['SecretAccessKey']}\naws_session_token={made['SessionToken']}\n"
+        )
+        return text, made["AccessKeyId"]
+
+    def new_versioned_url(self):
+        client, bucket = self._client("s3"), f"versioned-{uuid.uuid4().hex[:8]}"
+        client.create_bucket(Bucket=bucket)
+        client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+        return f"s3://{bucket}/run"
 
     @contextlib.contextmanager
     def frozen(self):
@@ -72,6 +90,9 @@ class Minio:
     def close(self):
         self._process.kill()
         self._process.wait()
+
+    def _client(self, service):
+        return self._session.create_client(service, "us-east-1", endpoint_url=self.endpoint)
 
     def _is_up(self):
         assert self._process.poll() is None, "MinIO has exited"

@@ -95,7 +95,7 @@ class TrainerWorkload(Workload):
 
     def initialize(self) -> None:
         if pretrained := self._features.pretrained:
-            loaded = load_pretrained(pretrained, self._computation.model)
+            loaded = load_pretrained(pretrained, self._computation.model, self._link)
             if self._averaging:
                 self._averaging.load_state_dict(None)
             self.state.accept_infinities()

@@ -1,12 +1,8 @@
 """Gives a rank its state from a checkpoint, or the state of step 0 from rank 0."""
 
-import time
-from typing import Any
-
-from ...ops.errors import GaveUp
 from ...ops.ipc.messages import Plan, RankEvent, Restored
-from ...storage.backends.retry import retry
-from ...storage.backends.store import StorageError
+from ...storage.backends.patient import PatientStore
+from ...storage.backends.store import Store
 from ...storage.backends.urls import open_store
 from ...storage.checkpoint.hashes import bytes_of
 from ...storage.checkpoint.manifest import Damaged
@@ -20,24 +16,13 @@ from ..state.state import State
 def restore(state: State, plan: Plan, link: Link, shard_group: Group | None) -> None:
     """`shard_group` is given if the ranks hold different shards. Each then reads its own."""
     assert plan.checkpoint
-    reader = Reader(open_store(link.url), plan.checkpoint, plan.in_memory)
-    deadline = time.monotonic() + plan.storage_timeout_s
-
-    def read() -> tuple[Any, Any]:
-        has_own = state.has_own and plan.rank < len(reader.manifest.rank_trees)
-        return reader.read(templates=state.templates()), reader.read_of_rank(plan.rank) if has_own else None
-
-    def on_failure(error: StorageError) -> None:
-        # Retry through an outage, so that an intact checkpoint is not skipped.
-        if error.refused:
-            raise error
-        if time.monotonic() > deadline:
-            raise GaveUp(f"{error}\nThe checkpoint could not be read within --save-timeout.")
-        link.progress.show_alive()
-        link.check()
-
+    store = open_store(link.url)
+    store.is_proven = True  # The run was opened with the same settings.
+    reader = Reader(waiting_for(store, link), plan.checkpoint, plan.in_memory)
     try:
-        saved, damage = retry(read, on_failure), ""
+        has_own = state.has_own and plan.rank < len(reader.manifest.rank_trees)
+        common = reader.read(templates=state.templates())
+        saved, damage = (common, reader.read_of_rank(plan.rank) if has_own else None), ""
     except Damaged as error:
         saved, damage = ({}, None), str(error)
     if damage := max(shard_group.gather(damage, str)) if shard_group else damage:
@@ -51,6 +36,15 @@ def restore(state: State, plan: Plan, link: Link, shard_group: Group | None) -> 
             f"PerRank state was saved by {ranks} ranks and is loaded by {plan.world_size}, each by its number"
         )
         link.send(RankEvent("warning", plan.position.step, {"message": message}))
+
+
+def waiting_for(store: Store, link: Link) -> Store:
+    """The store, for a rank that is loading its state: it waits out an outage, and does not look hung."""
+
+    def warn(message: str) -> None:
+        link.send(RankEvent("warning", link.progress.step, {"message": message}))
+
+    return PatientStore(store, warn, link.storage_timeout_s, link.progress.show_alive, link.check)
 
 
 def share_first_state(state: State, group: Group) -> None:

@@ -12,12 +12,16 @@ import safetensors
 import torch
 
 from ...ops.errors import UsageError
+from ...storage.backends.patient import PatientStore
+from ...storage.backends.store import Store
 from ...storage.backends.urls import open_store
 from ...storage.checkpoint.layout import Box
 from ...storage.checkpoint.shards import box_of, is_sharded, shard_like
 from ...storage.run.weights import Choice, read_weights
+from ..checkpoint.restoring import waiting_for
 from ..common.results import require_count
 from ..distributed.wrappers import refuse_unsupported, reshard
+from ..runtime.link import Link
 from ..state.weights import Weights
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -48,7 +52,6 @@ class Pretrained:
     module: str | None = None
 
 
-@torch.no_grad()
 def load(
     source: Source,
     model: torch.nn.Module,
@@ -62,25 +65,35 @@ def load(
 
     `step`, `ema` and `module` choose within a run. Unless `partial`, every name and shape must match.
     """
+    return _load(source, model, Choice(step=step, ema=ema, module=module), partial, None)
+
+
+def load_pretrained(pretrained: Pretrained, model: torch.nn.Module, link: Link) -> Loaded:
+    choice = Choice(step=pretrained.step, ema=pretrained.ema, module=pretrained.module)
+    return _load(pretrained.source, model, choice, pretrained.partial, link)
+
+
+@torch.no_grad()
+def _load(source: Source, model: torch.nn.Module, choice: Choice, partial: bool, link: Link | None) -> Loaded:
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"load needs the source first and a Module second; got {type(model).__name__}.")
     if not isinstance(source, str | os.PathLike | Mapping):
         raise UsageError(
             f"weights come from a run's URL, a path or a state dict; got {type(source).__name__}."
         )
-    if step not in (None, "best"):
-        require_count("step", step, least=0)
+    if choice.step not in (None, "best"):
+        require_count("step", choice.step, least=0)
     refuse_unsupported(model)
     reshard(model)
     weights = Weights(model)
-    own, choice, found_step = weights.state_dict(), Choice(step=step, ema=ema, module=module), None
+    own, found_step = weights.state_dict(), None
     if files := [] if isinstance(source, Mapping) else _safetensors_at(source):
-        saved = _from_files(files, own)
+        saved = _from_files(files, own, link)
     elif isinstance(source, Mapping):
         named = {name if name in own else weights.plain(name): value for name, value in source.items()}
         saved = {name: _cut_like(_as_tensor(value), own.get(name)) for name, value in named.items()}
     else:
-        saved, ref = read_weights(open_store(source), choice, warnings.warn, lambda name, _: own.get(name))
+        saved, ref = read_weights(_open(source, link), choice, warnings.warn, lambda name, _: own.get(name))
         found_step = ref.step
     if found_step is None and choice != Choice():
         raise UsageError("step, ema and module choose within a run, and this source is no run.")
@@ -103,15 +116,13 @@ def load(
     return loaded
 
 
-def load_pretrained(pretrained: Pretrained, model: torch.nn.Module) -> Loaded:
-    return load(
-        pretrained.source,
-        model,
-        step=pretrained.step,
-        ema=pretrained.ema,
-        partial=pretrained.partial,
-        module=pretrained.module,
-    )
+def _open(url: str | os.PathLike[str], link: Link | None) -> Store:
+    store = open_store(url)
+    if not link:
+        return PatientStore(store, warnings.warn)
+    # All buckets share one endpoint and one set of credentials, which have opened the run.
+    store.is_proven = link.url.startswith("s3://")
+    return waiting_for(store, link)
 
 
 def problems_of(loaded: Loaded) -> str:
@@ -149,7 +160,7 @@ def _safetensors_at(source: str | os.PathLike[str]) -> list[Path]:
     return [path] if path.is_file() else [] if is_ours else sorted(path.glob("*.safetensors"))
 
 
-def _from_files(files: list[Path], own: dict[str, Any]) -> dict[str, Any]:
+def _from_files(files: list[Path], own: dict[str, Any], link: Link | None) -> dict[str, Any]:
     saved = {}
     for path in files:
         try:
@@ -169,6 +180,8 @@ def _from_files(files: list[Path], own: dict[str, Any]) -> dict[str, Any]:
                         saved[name] = shard_like(target, piece[_index_of(target)])
                     else:
                         saved[name] = _cut_like(file.get_tensor(name), target)
+                    if link:
+                        link.progress.show_alive()
         except (OSError, safetensors.SafetensorError) as error:
             raise UsageError(f"cannot read {path}: {error}.") from None
     return saved

@@ -50,6 +50,7 @@ class Link(ABC):
         self.can_abandon_step = True
         # How long this rank waits in one collective.
         self.collective_timeout_s = _FIRST_COLLECTIVE_TIMEOUT_S
+        self.storage_timeout_s = 0.0
         self.is_main = False
         self.frozen_digest = ""
         self._snapshot_step = -1
@@ -110,6 +111,7 @@ class Link(ABC):
     def _receive(self, message: ToRank) -> None:
         match message:
             case Plan():
+                self.storage_timeout_s = message.storage_timeout_s
                 self.is_main, self.frozen_digest = message.rank == 0, message.frozen_digest
                 self._last_step_allowed, self._snapshot_step = math.inf, -1
                 self._save_requested_after, self.regroup_is_requested = -math.inf, False

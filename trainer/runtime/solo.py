@@ -30,7 +30,7 @@ from ...ops.ipc.rank_progress import RankProgress
 from ...ops.quantities import parse_count, parse_duration, parse_switch
 from ...ops.schema.events import new_event
 from ...ops.telemetry.logs import Log
-from ...storage.backends.retry import DEFAULT_SAVE_TIMEOUT_S
+from ...storage.backends.retry import DEFAULT_SAVE_TIMEOUT_S, retry_briefly
 from ...storage.backends.urls import default_url, open_store
 from ...storage.checkpoint.slot import new_slot
 from ...storage.run.eventlog import EventLog
@@ -136,7 +136,10 @@ class SoloLink(Link):
 
     def _open_run(self) -> None:
         store, rules = self._store, self._rules
-        run = Run.open(store, rules.script, rules.accept_changes)
+        run = retry_briefly(
+            lambda: Run.open(store, rules.script, rules.accept_changes),
+            lambda message: self._log.event(new_event("warning", 0, message=message)),
+        )
         _last_terms[store.url] = term = run.record.term
         self._events = EventLog(store, term)
         self._run_state = RunState(run, rules, self._emit)

@@ -3,7 +3,6 @@
 import base64
 import functools
 import io
-import itertools
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -163,8 +162,9 @@ class S3Store(Store):
 
     def _request(self, operation: str, send: Callable[[], T], expected: dict[str, T] | None = None) -> T:
         """`expected` gives the result for each error code that is no failure."""
-        started, expected = system.now(), expected or {}
-        for tries in itertools.count(1):
+        started, tries, expected = system.now(), 0, expected or {}
+        while True:
+            tries += 1
             try:
                 result = send()
                 break

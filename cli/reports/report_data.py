@@ -89,7 +89,7 @@ class ReportData:
 
 def report_data_of(store: Store) -> ReportData:
     status, history = status_of(store), HistorySummary()
-    with contextlib.closing(read_history(store)) as rows:
+    with contextlib.closing(read_history(store, status["phase"] - 1)) as rows:
         for row in rows:
             if status["status"] != "running" and step_of(row) > status["step"]:
                 break  # Later rows are of steps that were rolled back, or never saved.

@@ -99,7 +99,7 @@ class RunState:
         self.incident: Fault | None = None
         # Text files that are still to be written to storage, by key.
         self.reports: dict[str, str] = {}
-        self.history = HistoryLog(run.store, run.record.term)
+        self.history = HistoryLog(run.store, run.record.term, len(run.record.phases))
         self.goodput = GoodputTracker(run.earlier_progress.tally, _first_loss_after(run.earlier), system.now)
         self.goodput.undone_step = run.record.undone_step
         self.faulted_at: float | None = None
@@ -339,6 +339,7 @@ class RunState:
         with self._lock:
             self.run.record = with_next_phase(self.run.record)
         self.incident = None
+        self.history = HistoryLog(self.run.store, self.run.record.term, len(self.run.record.phases))
         self.goodput.begin_phase()
         self.emit("phase_started", 0, phase=len(self.run.record.phases) + 1)
 

@@ -104,7 +104,7 @@ class Uploader:
     ) -> None:
         reported_files, reported_at = 0, system.now()
 
-        def before_file() -> None:
+        def between_files() -> None:
             nonlocal reported_files, reported_at
             if over.is_set():
                 raise _Cancelled
@@ -119,7 +119,7 @@ class Uploader:
             if error.refused and order.gives_up_if_refused:
                 raise _Cancelled
 
-        upload = Upload(self._store, order.folder, sources, before_file)
+        upload = Upload(self._store, order.folder, sources, between_files)
         try:
             files = retry(lambda: unexpected.attempt(self._store, upload.attempt), on_failure)
             # Once cancelled, the slot may have been written to while the last files were read from it.

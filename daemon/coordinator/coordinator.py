@@ -227,7 +227,9 @@ class Coordinator:
             case Gone():
                 self._lifecycle.gone(member, message.why, now)
             case p.NodeStatus():
-                member.status = message
+                has_changed, member.status = message.script != member.status.script, message
+                if has_changed:
+                    self._monitor.follow_script()
             case p.LogEvent():
                 self.store(message.event)
             case p.Stored() | p.UploadProgressed() | p.UploadFailed():

@@ -52,7 +52,7 @@ class JobMonitor:
     @property
     def step(self) -> int:
         """Finished updates."""
-        return self._core.planner.step if self._rounds.uses_trainer else self._follow_script().step
+        return self._core.planner.step if self._rounds.uses_trainer else self._script.step
 
     @property
     def progress(self) -> Progress:
@@ -149,11 +149,10 @@ class JobMonitor:
         active = self._membership.active
         return bool(active) and all(m.ranks and all(rank.is_alive for rank in m.ranks) for m in active)
 
-    def _follow_script(self) -> ScriptState:
-        """An unchanged script's state, which stands from a restart until the next step.
-
-        It is not left to `check`, because the job may end on a node's last status with no check between.
-        """
+    def follow_script(self) -> None:
+        """Call it after each node's status. An unchanged script's state is kept through a restart."""
+        if self._rounds.uses_trainer:
+            return
         active, was = self._membership.active, self._script
         seen = ScriptState.of_all([member.status.script for member in active])
         nan_step = (was.nan_step or seen.nan_step) if seen.nan_step or not seen.step else None
@@ -165,7 +164,6 @@ class JobMonitor:
                 "that has no Trainer or Guard, so stop it and resume from one of its own earlier checkpoints."
             )
             self._run_state.fault(Fault(kind="nan", step=nan_step, node=node, message=message), spend=False)
-        return self._script
 
     def _track_goodput(self) -> None:
         goodput = self._run_state.goodput

@@ -2,17 +2,16 @@
 
 import contextlib
 import faulthandler
-import json
 import os
 import runpy
 import signal
 import sys
 import traceback
 import types
+from typing import Any
 
 from ...ops.errors import ExitCode, OutlastError, UsageError, is_out_of_memory
 from ...ops.ipc.agent_channel import agent_channel
-from ...ops.ipc.drill_channel import DRILL_VARIABLE
 from ...ops.ipc.messages import Crashed
 from ...ops.schema.events import clean_text
 from ..settings import Command
@@ -22,11 +21,10 @@ from .optimizers import watch_optimizers
 STACK_SIGNAL = signal.SIGRTMIN + 9
 
 
-def cold_command(command: Command, count_steps: bool) -> list[str]:
+def cold_command(command: Command) -> list[str]:
     if command.kind == "program":
         return [command.target, *command.arguments]
-    options = json.dumps([command.kind, count_steps])
-    return [sys.executable, "-u", "-P", "-m", __spec__.name, options, command.target, *command.arguments]
+    return [sys.executable, "-u", "-P", "-m", __spec__.name, command.kind, command.target, *command.arguments]
 
 
 def import_root(command: Command) -> str:
@@ -34,7 +32,7 @@ def import_root(command: Command) -> str:
     return os.path.dirname(os.path.realpath(command.target)) if command.kind == "script" else os.getcwd()
 
 
-def run_script(command: Command, count_steps: bool) -> None:
+def run_script(command: Command) -> None:
     channel, pid = agent_channel(), os.getpid()
     assert channel
     faulthandler.enable()
@@ -43,8 +41,7 @@ def run_script(command: Command, count_steps: bool) -> None:
     for stream in (sys.stdout, sys.stderr):
         # Write whole lines, so that the output of different ranks does not mix within a line.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[attr-defined]
-    if count_steps or DRILL_VARIABLE in os.environ:
-        watch_optimizers(channel.progress)
+    watch_optimizers(channel.progress)
     sys.argv = [command.target, *command.arguments]
     if sys.path[0] != import_root(command):
         sys.path.insert(0, import_root(command))
@@ -105,5 +102,5 @@ def _describe(error: BaseException) -> Crashed:
 
 
 if __name__ == "__main__":
-    _kind, _count_steps = json.loads(sys.argv[1])
-    run_script(Command(_kind, sys.argv[2], tuple(sys.argv[3:])), _count_steps)
+    _kind: Any = sys.argv[1]
+    run_script(Command(_kind, sys.argv[2], tuple(sys.argv[3:])))

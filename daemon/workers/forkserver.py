@@ -29,7 +29,6 @@ class Setup(msgspec.Struct):
     command: Command
     # Empty for a cold start.
     preload: list[str]
-    count_steps: bool
     scratch_dir: str
 
 
@@ -159,10 +158,10 @@ def _become_rank(setup: Setup, launch: Launch, fds: list[int], warm: bool) -> No
     command = Command(command.kind, command.target, tuple(arguments))
     if not warm:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        argv = cold_command(command, count_steps=True)
+        argv = cold_command(command)
         os.execvp(argv[0], argv)
     # Reseed, or forked ranks would all draw the same numbers. Python's `random` reseeds itself.
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    run_script(command, count_steps=True)
+    run_script(command)

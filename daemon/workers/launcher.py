@@ -43,7 +43,7 @@ class Launcher:
             if warm
             else []
         )
-        self._setup = Setup(settings.command, preload, settings.timeouts.step_s is not None, self.scratch_dir)
+        self._setup = Setup(settings.command, preload, self.scratch_dir)
         self._load_timeout_s = settings.timeouts.start_s or DEFAULT_START_TIMEOUT_S
         self._environment = _server_environment(settings.ranks, interface)
         self._not_ours = {child.pid for child in psutil.Process().children()}

@@ -56,11 +56,12 @@ class Upload:
         store: Store,
         folder: str,
         sources: dict[str, Callable[[], bytes]],
-        before_file: Callable[[], None] = lambda: None,
+        between_files: Callable[[], None] = lambda: None,
     ) -> None:
-        """`before_file` may raise to stop the upload."""
+        """`between_files` is called before and after each file. It may raise to stop the upload."""
         self.written: dict[str, FileEntry] = {}
-        self._store, self._folder, self._sources, self._before_file = store, folder, sources, before_file
+        self._store, self._folder, self._sources = store, folder, sources
+        self._between_files = between_files
 
     def attempt(self) -> dict[str, FileEntry]:
         for_each(self._write, sorted(self._sources.keys() - self.written.keys()))
@@ -70,10 +71,11 @@ class Upload:
         for_each(self._store.delete, [_key_of(self._folder, name) for name in self.written])
 
     def _write(self, name: str) -> None:
-        self._before_file()
+        self._between_files()
         data = self._sources[name]()
         self._store.write(_key_of(self._folder, name), data)
         self.written[name] = describe(data)
+        self._between_files()
 
 
 def find_missing(store: Store, folder: str, files: dict[str, FileEntry]) -> str | None:

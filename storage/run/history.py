@@ -15,7 +15,6 @@ from ...ops.schema.stored import Row
 from ..backends.store import Store
 from .segments import Segments, read_lines
 
-_FOLDER = "history"
 _FLUSH_EVERY_S = 5
 # Ranks keep more rows than this, and send them again to a new coordinator.
 _FLUSH_EVERY_ROWS = 200
@@ -24,8 +23,8 @@ _IN_MEMORY_BYTES = 16 * 1024**2
 
 
 class HistoryLog:
-    def __init__(self, store: Store, term: int) -> None:
-        self._segments = Segments(store, _FOLDER, term, max_pending=100_000)
+    def __init__(self, store: Store, term: int, phase: int = 0) -> None:
+        self._segments = Segments(store, _folder_of(phase), term, max_pending=100_000)
         self._flushed_at = system.now()
 
     def add(self, rows: list[Row]) -> None:
@@ -107,11 +106,11 @@ class _Numbered(msgspec.Struct):
     step: Count
 
 
-def read_history(store: Store) -> RowSpool:
+def read_history(store: Store, phase: int = 0) -> RowSpool:
     """Returns the rows of the latest timeline, which the caller closes. Damaged lines are left out."""
     rows, numbered, whole = RowSpool(), msgspec.json.Decoder(_Numbered), msgspec.json.Decoder(Row)
     try:
-        for _, _, line in read_lines(store, _FOLDER):
+        for _, _, line in read_lines(store, _folder_of(phase)):
             try:
                 numbered.decode(line)
                 row = whole.decode(line)
@@ -123,6 +122,10 @@ def read_history(store: Store) -> RowSpool:
             rows.close()
         raise
     return rows
+
+
+def _folder_of(phase: int) -> str:
+    return f"history/phase-{phase + 1}" if phase else "history"
 
 
 def step_of(row: Row) -> int:

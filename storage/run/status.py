@@ -48,6 +48,7 @@ def status_of(store: Store) -> dict[str, Any]:
         "steps_redone": progress.tally.steps_redone,
         "skips": [{"start": skip.start, "end": skip.end} for skip in record.skips],
         "splits": [{"step": split.step, "micro_size": split.micro_size} for split in record.splits],
+        "phase": len(record.phases) + 1,
         "term": record.term,
         "timeline": record.timeline,
     }

@@ -43,7 +43,7 @@ def stored_run(url, rows):
 def publish(url, loggers, recent, later=()):
     """Returns the warnings."""
     sent = []
-    link = SimpleNamespace(url=str(url), run_id="abc", send=sent.append)
+    link = SimpleNamespace(url=str(url), phase=0, run_id="abc", send=sent.append)
     running = publisher.Publisher(loggers, link, {}, recent)
     for row in later:
         running.add(row)

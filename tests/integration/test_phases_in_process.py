@@ -1,11 +1,14 @@
 """Which phase a Trainer belongs to, when one process makes several for a run."""
 
+import csv
+
 import pytest
 import torch
 from torch import nn
 
 from outlast.ops import OutlastError
-from outlast.trainer import Batches, Trainer, Validation, init, load
+from outlast.trainer import Batches, Csv, Trainer, Validation, init, load
+from rig.jobs import listed, outlast
 from rig.trainers import events
 
 
@@ -82,3 +85,25 @@ def test_load_between_phases_reads_the_phase_that_has_just_ended_also_after_a_re
         return step, weights
 
     torch.testing.assert_close(best_of_the_first_phase(script()), best_of_the_first_phase(script()))
+
+
+def test_each_phase_has_a_history_of_its_own(script, tmp_path, monkeypatch):
+    # So few that the loggers need the stored history too.
+    monkeypatch.setattr("outlast.trainer.logging.history._KEPT_ROWS", 2)
+
+    def rates_logged(run, second_target):
+        for name, lr, target in (("first", 0.5, 6), ("second", 0.25, second_target)):
+            run.trainer(lr, loggers=[Csv(tmp_path / f"{name}.csv")]).fit(target)
+        tables = [
+            csv.DictReader((tmp_path / f"{name}.csv").read_text().splitlines())
+            for name in ("first", "second")
+        ]
+        rates = [[float(row["lr/0"]) for row in table] for table in tables]
+        (tmp_path / "first.csv").unlink(), (tmp_path / "second.csv").unlink()
+        return rates
+
+    assert rates_logged(script(), 4) == [[0.5] * 6, [0.25] * 4]
+    run = script()
+    assert rates_logged(run, 5) == [[0.5] * 6, [0.25] * 5]
+    assert listed("status", run.url)[0]["phase"] == 2
+    assert outlast("report", run.url, "-o", tmp_path / "report.html").code == 0

@@ -196,5 +196,5 @@ def test_a_call_waits_for_the_import_and_not_for_a_search(tmp_path, monkeypatch)
 def test_preloading_leaves_the_users_nvml_setting(monkeypatch, own):
     name = "PYTORCH_NVML_BASED_CUDA_CHECK"
     monkeypatch.delenv(name, raising=False) if own is None else monkeypatch.setenv(name, own)
-    assert not forkserver._preload(forkserver.Setup(Command("script", "a.py", ()), [], False, "")).error
+    assert not forkserver._preload(forkserver.Setup(Command("script", "a.py", ()), [], "")).error
     assert os.environ.get(name) == own

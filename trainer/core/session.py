@@ -109,7 +109,7 @@ class Session:
             can_abandon_step=strategy.can_abandon_step,
             shards=strategy.shards,
         )
-        link.can_abandon_step = strategy.can_abandon_step
+        link.can_abandon_step, link.phase = strategy.can_abandon_step, hello.phase
         link.send(hello)
         workload.history.settings = hello.identity | hello.settings
         drill = drill_channel()

@@ -45,6 +45,7 @@ class Publisher:
         self, loggers: Sequence[Logger], link: Link, settings: dict[str, str], recent: list[Row]
     ) -> None:
         self._loggers, self._link, self._settings = list(loggers), link, settings
+        self._phase = link.phase
         # Encoded, because many rows can wait while a logger catches up with a long history.
         self._rows: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._is_closing = threading.Event()
@@ -96,13 +97,15 @@ class Publisher:
         delays = _BACKOFF.delays()
         while True:
             with contextlib.suppress(StorageError):
-                return read_history(open_store(self._link.url))
+                return read_history(open_store(self._link.url), self._phase)
             if self._is_closing.wait(next(delays)):
                 return None
 
     def _open(self, logger: Logger, history: RowSpool) -> None:
         rows: Any = history if getattr(logger.open, "__func__", None) in _STREAMING else list(history)
-        logger.open(self._link.run_id, self._settings, rows)
+        # Steps count from 1 again in each phase, which a tracker would refuse within one of its runs.
+        run_id = f"{self._link.run_id}-{self._phase + 1}" if self._phase else self._link.run_id
+        logger.open(run_id, self._settings, rows)
 
     def _each(self, call: Callable[[Logger], None]) -> None:
         """Calls each logger. One that raises is disabled, so that it cannot interrupt training."""

@@ -52,6 +52,8 @@ class Link(ABC):
         self.collective_timeout_s = _FIRST_COLLECTIVE_TIMEOUT_S
         self.storage_timeout_s = 0.0
         self.is_main = False
+        # That of the loop which the rank is in, from 0.
+        self.phase = 0
         self.frozen_digest = ""
         self._snapshot_step = -1
         self._save_requested_after = -math.inf

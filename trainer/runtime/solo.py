@@ -250,7 +250,7 @@ def explain_errors() -> None:
 
 
 def _setting(name: str, parse: Callable[[str], Any], default: Any) -> Any:
-    text = os.environ.get(f"OUTLAST_{name}")
+    text = os.environ.get(f"OUTLAST_{name}", "").strip()
     try:
         return parse(text) if text else default
     except ValueError as error:

@@ -5,8 +5,12 @@ JSON's native types are stored as they are. Any other value is an object with on
 
 import base64
 import collections
+import decimal
+import fractions
 import math
+import pathlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -15,6 +19,7 @@ import safetensors.torch
 import torch
 
 from ...ops.errors import UsageError
+from .forms import Form, as_bits, compact, form_of, is_dense, tensor_of
 from .layout import Spec
 from .shards import is_sharded
 
@@ -42,6 +47,26 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset
 _SEQUENCE_NAMES = {kind: name for name, kind in _SEQUENCES.items()}
 _MAPPINGS: dict[str, Any] = {"ordered": collections.OrderedDict, "counter": collections.Counter, "dict": dict}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+# Values that their text, or their start, stop and step, describe in full.
+_TEXTS: dict[str, Any] = {"complex_number": complex, "decimal": decimal.Decimal, "path": pathlib.PosixPath}
+_RANGES: dict[str, Any] = {"range": range, "slice": slice}
+_OTHER_NAMES = {kind: name for name, kind in (_TEXTS | _RANGES).items()}
+# These pack several values into a byte, and torch cannot build them from their bits.
+_PACKED = (torch.quint4x2, torch.quint2x4)
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """A tensor that has taken the place of another, and so must not be loaded into that one."""
+
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A tensor that the state may hold under an earlier name too. It is then stored only once."""
+
+    tensor: torch.Tensor
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:
@@ -58,6 +83,8 @@ class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._parameters: dict[int, Any] = {}
+        # Each tensor so far with its node, by address.
+        self._stored: dict[int, tuple[torch.Tensor, Any]] = {}
 
     def encode(self, value: Any, path: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -86,6 +113,17 @@ class _Encoder:
             return {"deque": [each(value), value.maxlen]}
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
+        if kind is Replaced:
+            return {"replaced": self._tensor(value.tensor, path)}
+        if kind is Shared:
+            earlier, node = self._stored.get(_address(value.tensor), (None, None))
+            return node if _is_same_view(earlier, value.tensor) else self._tensor(value.tensor, path)
+        if kind is bytearray:
+            return {"bytearray": base64.b64encode(value).decode()}
+        if kind is fractions.Fraction:
+            return {"fraction": each(value.as_integer_ratio())}
+        if name := _OTHER_NAMES.get(kind):
+            return {name: str(value) if name in _TEXTS else each((value.start, value.stop, value.step))}
         if isinstance(value, torch.dtype | torch.device):
             return {kind.__name__: str(value).removeprefix("torch.")}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
@@ -102,24 +140,55 @@ class _Encoder:
     def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
         if id(tensor) in self._parameters:  # Tied weights are stored once.
             return self._parameters[id(tensor)]
-        plain = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-        if type(plain) is not torch.Tensor and not is_sharded(plain):
-            raise _cannot_save(path, f"a {type(plain).__name__}")
-        if plain.layout is not torch.strided or plain.dtype not in _DTYPE_NAMES or plain.is_meta:
-            raise _cannot_save(path, f"a {plain.layout} tensor of {plain.dtype} on {plain.device}")
+        plain, is_parameter = tensor.detach(), isinstance(tensor, torch.nn.Parameter)
+        if type(plain) is not torch.Tensor and not is_sharded(plain) and not plain.is_nested:
+            if type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                raise _cannot_save(path, f"a {type(plain).__name__}")
+            plain = plain.as_subclass(torch.Tensor)
+        if plain.is_meta or plain.dtype in _PACKED:
+            raise _cannot_save(path, f"a tensor of {plain.dtype} on {plain.device}")
+        form = None if is_sharded(plain) else form_of(plain)
+        # A parameter is loaded into the model's own, which has the strides already.
+        if form and form.kind == "strided" and is_parameter and compact(plain) is plain:
+            form = None
+        node = self._form(form, path) if form else self._block(plain, path)
+        if is_parameter:
+            self._parameters[id(tensor)] = node
+        self._stored[_address(tensor)] = (tensor, node)
+        return node
+
+    def _form(self, form: Form, path: str) -> Any:
+        store = self._block if form.kind == "strided" else self._tensor
+        parts = {name: store(part, f"{path}/{name}" if name else path) for name, part in form.parts.items()}
+        return {"form": [form.kind, form.settings, list(parts.items())]}
+
+    def _block(self, tensor: torch.Tensor, path: str) -> Any:
+        plain = tensor.resolve_neg() if tensor.is_neg() else tensor
+        plain = torch.view_as_real(plain) if tensor.is_complex() else plain
+        if plain.dtype not in _DTYPE_NAMES:
+            return self._form(as_bits(plain), path)
         while path in self.tensors or path == "__metadata__":
             path += "~"
         self.tensors[path] = plain
-        node = {"complex" if tensor.is_complex() else "tensor": path}
-        if isinstance(tensor, torch.nn.Parameter):
-            self._parameters[id(tensor)] = node
-        return node
+        return {"complex" if tensor.is_complex() else "tensor": path}
+
+
+def _address(tensor: torch.Tensor) -> int:
+    has_memory = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor)
+    return (has_memory and tensor.data_ptr()) or id(tensor)
+
+
+def _is_same_view(one: torch.Tensor | None, other: torch.Tensor) -> bool:
+    def view_of(tensor: torch.Tensor) -> Any:
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+    return one is other or (one is not None and view_of(one) == view_of(other))
 
 
 def _cannot_save(path: str, what: str) -> UsageError:
     return UsageError(
         f"cannot save {path}: it is {what}, and nothing in a checkpoint is pickled.\n"
-        "Have state_dict() return dense tensors, arrays, numbers, strings and plain containers of them."
+        "Have state_dict() return tensors, arrays, numbers, strings and plain containers of them."
     )
 
 
@@ -136,11 +205,23 @@ def decode(tree: bytes, tensor_named: Callable[[str], torch.Tensor], only: str |
             return _SEQUENCES[tag](value_of(body))
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](dict(value_of(body)))
+        if tag in _TEXTS:
+            return _TEXTS[tag](body)
+        if tag in _RANGES:
+            return _RANGES[tag](*value_of(body))
         match tag:
             case "tensor":
                 return tensor_named(body)
             case "complex":
                 return torch.view_as_complex(tensor_named(body))
+            case "form":
+                return tensor_of(Form(body[0], body[1], dict(value_of(body[2]))))
+            case "replaced":
+                return Replaced(value_of(body))
+            case "fraction":
+                return fractions.Fraction(*map(int, value_of(body)))
+            case "bytearray":
+                return bytearray(base64.b64decode(body))
             case "array":
                 return value_of(body).numpy()
             case "scalar":

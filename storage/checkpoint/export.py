@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from ...ops.errors import UsageError
+from .forms import is_dense
 
 
 def write_file(weights: dict[str, torch.Tensor], path: Path, step: int) -> None:
@@ -29,6 +30,8 @@ def write_folder(weights: dict[str, torch.Tensor], path: Path) -> None:
     """Writes the format of torch.distributed.checkpoint."""
     from torch.distributed.checkpoint import save
 
+    for name, value in weights.items():
+        _require_dense(name, value, "torch.distributed.checkpoint")
     with _staged(path) as staged, warnings.catch_warnings(action="ignore"):
         save(weights, checkpoint_id=staged, no_dist=True)
 
@@ -51,6 +54,13 @@ def _untied(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     for name, value in weights.items():
         if not isinstance(value, torch.Tensor):
             raise UsageError(f"safetensors cannot hold {name}, which is no tensor.\nExport to a .pt file.")
+        _require_dense(name, value, "safetensors")
+        value = value.resolve_conj().contiguous()
         untied[name] = value.clone() if value.data_ptr() in seen else value
         seen.add(value.data_ptr())
     return untied
+
+
+def _require_dense(name: str, value: object, target: str) -> None:
+    if isinstance(value, torch.Tensor) and not is_dense(value):
+        raise UsageError(f"{target} cannot hold {name}, which is not a dense tensor.\nExport to a .pt file.")

@@ -227,12 +227,3 @@ def test_the_ema_follows_a_buffer_that_starts_infinite(make):
 
     (trainer := make(net=net, ema=Ema())).fit(6)
     assert not events(trainer, "fault")
-
-
-def test_a_parameter_group_that_a_restart_would_lack_is_refused(make):
-    trainer = make()
-    trainer.after_update(
-        lambda step: trainer.optimizer.add_param_group({"params": nn.Parameter(torch.ones(1))})
-    )
-    with pytest.raises(OutlastError, match="a parameter group was added"):
-        trainer.fit(2)

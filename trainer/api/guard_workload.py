@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...ops.errors import UsageError
-from ...ops.ipc.messages import Plan
+from ...ops.ipc.messages import Plan, RankEvent
 from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Row, Span
 from ...storage.run.weights import ABOUT
@@ -28,7 +28,7 @@ from ..logging.publisher import Logger
 from ..runtime.link import Link
 from ..runtime.startup import run_seed
 from ..state.hyperparameters import Hyperparameters
-from ..state.optimizers import is_optimizer, parameters_of
+from ..state.optimizers import all_parameters_of, is_optimizer, parameters_of
 from ..state.state import State
 from ..step.stepper import NotFinite
 
@@ -50,16 +50,15 @@ class GuardWorkload(Workload):
         self, parts: Mapping[str, Any], data: Batches | None, loggers: Sequence[Logger], link: Link
     ) -> None:
         modules = [item for item in parts.values() if isinstance(item, torch.nn.Module)]
+        self._modules = modules
         self._optimizers = {name: item for name, item in parts.items() if is_optimizer(item)}
-        self._parameters = [p for optimizer in self._optimizers.values() for p in parameters_of(optimizer)]
-        tensors = [*self._parameters, *(parameter for module in modules for parameter in module.parameters())]
+        optimized = [each for optimizer in self._optimizers.values() for each in parameters_of(optimizer)]
+        tensors = [*optimized, *(parameter for module in modules for parameter in module.parameters())]
         self.device = tensors[0].device if tensors else torch.device("cpu")
         self._data, self._link, self._seed = data, link, run_seed()
         self._feed = Feed(data, self._seed, self.device) if data else None
         self.warning = self._feed and self._feed.stream and self._feed.stream.warning
-        self._first_settings = {
-            name: Hyperparameters.of(each, None) for name, each in self._optimizers.items()
-        }
+        self._first_settings = {name: Hyperparameters.of(each) for name, each in self._optimizers.items()}
         self.history = History(link, loggers, self.device)
         extras = {f"{ABOUT}-history": self.history, f"{ABOUT}-stream": self._feed and self._feed.stream}
         self.state = State(parts, {name: extra for name, extra in extras.items() if extra})
@@ -127,6 +126,9 @@ class GuardWorkload(Workload):
 
     def agree(self, context: StepContext, own: StepVotes) -> tuple[Row, StepVotes]:
         """Returns the step's row and the combined votes. If any check failed, all ranks raise NotFinite."""
+        for warning in self.state.check(context.step):
+            if context.plan.rank == 0:
+                self._link.send(RankEvent("warning", context.step, {"message": warning}))
         checked, self.checked = self.checked, []
         numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
         flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
@@ -146,8 +148,11 @@ class GuardWorkload(Workload):
 
     def drop_attempt(self) -> None:
         self.checked.clear()
-        for parameter in self._parameters:
-            parameter.grad = None
+        for optimizer in self._optimizers.values():
+            for parameter in all_parameters_of(optimizer):
+                parameter.grad = None
+        for module in self._modules:
+            module.zero_grad()
 
     def close(self) -> None:
         if self._feed:

@@ -17,13 +17,13 @@ from ..distributed.strategy import strategy_of
 from ..features.ema import Ema
 from ..features.pretrained import Pretrained, Source
 from ..features.recovery import Recovery
-from ..features.schedule import schedule_of
+from ..features.schedule import schedules_of
 from ..features.validation import Validation, describe_validation
 from ..logging.publisher import Logger
 from ..runtime.connect import link_to
 from ..runtime.solo import explain_errors
 from ..runtime.startup import run_seed
-from ..state.optimizers import parameters_of
+from ..state.optimizers import joined, parameters_of
 from ..step.precision import Precision
 from ..step.stepper import Computation, LossFunction
 from .checks import check_arguments
@@ -36,8 +36,9 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 class Trainer(Loop[Step]):
     """Trains `model` so that faults cost the step in flight at most, and change no bit of the result.
 
-    `loss(model, batch)` returns the mean over one micro-batch, or a `Loss`. `state` is a dict of further
-    objects with a `state_dict` to save and restore. `run_url` applies only under plain `python`.
+    `loss(model, batch)` returns the mean over one micro-batch, or a `Loss`. `optimizer` and `scheduler` may
+    be lists, which are stepped in their order. `state` is a dict of further objects with a `state_dict` to
+    save and restore. `run_url` applies only under plain `python`.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Trainer(Loop[Step]):
         if not agent_channel():
             explain_errors()
         self._features = features = Features(
-            schedule=schedule_of(scheduler),
+            schedules=schedules_of(scheduler),
             state=state or {},
             clip_norm=None if clip_norm is None else require_number("clip_norm", clip_norm, above=0),
             ema=ema,
@@ -74,6 +75,7 @@ class Trainer(Loop[Step]):
             else Pretrained(pretrained),
             loggers=loggers,
         )
+        optimizer = joined(optimizer)
         check_arguments(model, optimizer, loss, data, features)
         save_every, device = require_count("save_every", save_every), parameters_of(optimizer)[0].device
         self.model, self._data = model, data

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from ...ops.errors import UsageError
 from ...ops.ipc.messages import Plan, Position, RankEvent
 from ...ops.ipc.rank_progress import Phase
+from ...ops.quantities import format_size
 from ...ops.schema.stored import Row, Scores, Span
 from ..common.containers import detached
 from ..common.results import Step
 from ..common.seeding import Purpose, derive, seed_all
 from ..core.session import Session, StepContext
 from ..core.workload import Workload
-from ..data.batches import Batches, epoch_at
+from ..data.batches import Batches, epoch_at, micro_size_for
 from ..data.feed import Assignment, Feed, assignments
 from ..data.target import Target
 from ..debug.incident import describe_incident
@@ -30,17 +30,22 @@ from ..features.validation import Validation
 from ..logging.history import History
 from ..logging.publisher import Logger
 from ..runtime.link import Link
-from ..state.optimizers import parameters_of
-from ..state.state import Named, State
+from ..state.attributes import Kind
+from ..state.parts import saved_apart
+from ..state.state import Builtin, Named, State, Stepped
+from ..step.forward import ForwardState
 from ..step.hooks import Hooks
 from ..step.stepper import Computation, Stepper, Update
 from ..step.stopwatch import Stopwatch
 from .validator import Validator
 
+# Sending more than this to every rank at every step is worth a warning.
+_HEAVY_BYTES = 16 * 1024**2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    schedule: Schedule | None
+    schedules: Sequence[Schedule]
     state: Mapping[str, Any]
     clip_norm: float | None
     ema: Ema | None
@@ -61,13 +66,15 @@ class TrainerWorkload(Workload):
         self.history = History(link, features.loggers, self.device)
         self.feed = Feed(data, computation.seed, self.device)
         self.warning = self.feed.stream and self.feed.stream.warning
-        self.scheduling = Scheduling(features.schedule, optimizer)
+        elsewhere = saved_apart({**features.state, "model": model, "optimizer": optimizer})
+        self.scheduling = Scheduling(features.schedules, optimizer, elsewhere)
         self.validator = features.validation and Validator(
             features.validation, computation, data, features.ema, self.scheduling, link
         )
-        self._group_count = len(optimizer.param_groups)
+        self._warned_of: set[str] = set()
         self._stopwatch = Stopwatch()
-        self._stepper = Stepper(computation, self.feed, link, self._stopwatch)
+        self._forward = ForwardState(model, features.state, self.strategy.may_write_parameters, self.device)
+        self._stepper = Stepper(computation, self._forward, self.feed, link, self._stopwatch)
         self._optimization = Optimization(model, optimizer, self.scheduling)
         self._averaging = features.ema and Averaging(features.ema, model)
         self._spikes = SpikeDetector(features.recovery)
@@ -82,11 +89,12 @@ class TrainerWorkload(Workload):
         self.state = State(
             {
                 "model": model,
-                "optimizer": optimizer,
-                "optimization": self._optimization,
+                "optimizer": Stepped(optimizer),
+                "optimization": Builtin(self._optimization),
                 "state": Named(features.state),
             },
             {name: extra for name, extra in extras.items() if extra},
+            modules_differ=False,
         )
 
     @property
@@ -103,6 +111,17 @@ class TrainerWorkload(Workload):
                 self._link.send(RankEvent("pretrained", 0, {"left_out": problems_of(loaded)}))
 
     def assignments(self, plan: Plan, target: Target) -> Iterator[Assignment]:
+        data = self._data
+        if not data.has_micro_size and plan.world_size > 1 and data.size > 1:
+            self._warn_once(
+                "idle",
+                plan.position.step,
+                f"Batches has no micro_size, so one rank computes the whole batch and {plan.world_size - 1} "
+                f"more only wait. Give it micro_size={micro_size_for(data, plan.world_size)}, and for a run "
+                "that has begun, --accept-changes.",
+            )
+        self._forward.start()
+        self._stepper.trained.refresh()
         self.feed.follow(plan, target.end_cursor)
         return assignments(self._data, self._computation.seed, plan, target.end_cursor)
 
@@ -123,7 +142,9 @@ class TrainerWorkload(Workload):
         self, position: Position, plan: Plan, group: Group, begin_update: Callable[[], None]
     ) -> tuple[dict[str, float], Scores]:
         assert self.validator
-        figures, scores = self.validator.validate(position, plan, group, begin_update)
+        self._forward.start()
+        with self._forward.looking():
+            figures, scores = self.validator.validate(position, plan, group, begin_update)
         self.history.amend(position.step, {f"validation/{name}": value for name, value in figures.items()})
         return figures, scores
 
@@ -134,7 +155,7 @@ class TrainerWorkload(Workload):
         self._stepper.injects_nan = True
 
     def drop_attempt(self) -> None:
-        self._stepper.drop_gradients()
+        self._stepper.trained.drop_gradients()
         self._stepper.sample = None
         self._stopwatch.take()
 
@@ -158,6 +179,7 @@ class TrainerWorkload(Workload):
         session.begin_update()
         with self._stopwatch.timing("update"):
             grad_norm, rates = self._apply(update, work.step, epoch)
+        self._check_state(update, work.step)
         row = self._row(work, plan, update, grad_norm, rates)
         figures = session.end_step(row, update.votes, update.compute_times)
 
@@ -168,15 +190,17 @@ class TrainerWorkload(Workload):
         return Step(work.step, epoch, update.loss, update.metrics, replayed, grad_norm, rates, figures)
 
     def _apply(self, update: Update, step: int, epoch: int) -> tuple[float, tuple[float, ...]]:
-        computation, features = self._computation, self._features
+        computation, features, trained = self._computation, self._features, self._stepper.trained
         self._link.progress.show(Phase.UPDATING)
         if self._stepper.has_computed:
             self._link.progress.show_warm()
         seed_all(derive(computation.seed, Purpose.UPDATE, step), computation.device)
-        self._stepper.buffers.assign(update.buffers)
+        self._forward.apply(update.effects)
+        if any(change.kind == Kind.PARAMETER for change in update.effects.first.values()):
+            trained.refresh()
         self.feed.commit(update.marks)
         self.scheduling.enter_epoch(epoch)
-        grad_norm = clip(parameters_of(computation.optimizer), features.clip_norm)
+        grad_norm = clip(trained.clipped(), features.clip_norm)
         rates = tuple(
             float(group["lr"]) for group in computation.optimizer.param_groups if group.get("lr") is not None
         )
@@ -186,16 +210,11 @@ class TrainerWorkload(Workload):
         for hook in self.hooks.after_update:
             with torch.no_grad():
                 hook(step)
-        if len(computation.optimizer.param_groups) != self._group_count:
-            raise UsageError(
-                "a parameter group was added during training, which a restarted script would not have.\n"
-                "Give the optimizer all parameters at the start, and unfreeze them with requires_grad_()."
-            )
         if self._averaging:
             self._averaging.update(step)
         computation.precision.accept(update.loss_scale)
         self._spikes.add(update.loss)
-        self._stepper.drop_gradients()
+        trained.drop_gradients()
         if (
             (every := features.recovery.empty_cache_every)
             and step % every == 0
@@ -203,6 +222,24 @@ class TrainerWorkload(Workload):
         ):
             torch.cuda.empty_cache()
         return grad_norm, rates
+
+    def _check_state(self, update: Update, step: int) -> None:
+        for warning in self.state.check(step) + self._forward.take_warnings():
+            self._warn_once(warning, step, warning)
+        if update.sent_bytes > _HEAVY_BYTES:
+            names = ", ".join([*update.effects.first, *update.effects.carried, *update.effects.extra][:3])
+            self._warn_once(
+                "heavy",
+                step,
+                f"the forward pass leaves {format_size(update.sent_bytes)} in the model, in {names}, and "
+                "each step sends that to all ranks. If the next step does not need it, have the loss "
+                "function set it to None.",
+            )
+
+    def _warn_once(self, topic: str, step: int, message: str) -> None:
+        if topic not in self._warned_of and self._link.is_main:
+            self._link.send(RankEvent("warning", step, {"message": message}))
+        self._warned_of.add(topic)
 
     def _row(
         self, work: Assignment, plan: Plan, update: Update, grad_norm: float, rates: tuple[float, ...]

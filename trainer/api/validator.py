@@ -68,7 +68,7 @@ class Validator:
             with self._ema.applied():
                 ema_figures = self._scorer.score(ranks)
         name = validation.best or "loss"
-        needs_score = validation.best or validation.patience or self._scheduling.every == "validation"
+        needs_score = validation.best or validation.patience or self._scheduling.needs_score
         if needs_score and name not in figures:
             raise UsageError(
                 f"the validation has no figure {name!r}, only {', '.join(figures)}.\nCheck its best=."

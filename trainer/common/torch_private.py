@@ -12,11 +12,45 @@ import torch.distributed as dist
 COMPILED_PREFIX = "_orig_mod."
 # Activation checkpointing puts this into them.
 RECOMPUTED_PREFIX = "_checkpoint_wrapped_module."
+# The attributes in which torch keeps a module's tables, hooks and mode.
+MODULE_INTERNALS = frozenset(
+    {*vars(torch.nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
+)
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """A counter that each in-place change increments."""
-    return tensor._version
+    """A counter that each in-place change increments. A tensor made in inference mode has none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def buffers_of(module: torch.nn.Module) -> Any:
+    """The module's live table of its own buffers. Unlike named_buffers(), it has those that are None."""
+    return module._buffers
+
+
+def parameters_in(module: torch.nn.Module) -> Any:
+    return module._parameters
+
+
+def children_of(module: torch.nn.Module) -> Any:
+    return module._modules
+
+
+def non_persistent_names(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def hook_count(module: torch.nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+
+
+def has_own_state_dict(module: torch.nn.Module) -> bool:
+    """Whether the module's class decides what its state_dict holds."""
+    names = ("get_extra_state", "state_dict", "_save_to_state_dict")
+    return any(getattr(type(module), name) is not getattr(torch.nn.Module, name) for name in names)
 
 
 def norms_of(tensors: list[torch.Tensor]) -> list[float]:

@@ -80,6 +80,12 @@ def epoch_at(data: Batches, cursor: int) -> int:
     return 0 if data.stream else cursor // stride_of(data)
 
 
+def micro_size_for(data: Batches, world_size: int) -> int:
+    """The largest micro_size that shares a batch out among the ranks. A stream's must divide the batch."""
+    share = -(-data.size // world_size)
+    return next(size for size in range(share, 0, -1) if not data.stream or data.size % size == 0)
+
+
 def unshuffled(data: Batches) -> Batches:
     clone = copy.copy(data)
     clone.shuffle = False

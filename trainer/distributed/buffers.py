@@ -1,5 +1,6 @@
-"""Keeps a model's buffers, such as BatchNorm's statistics, independent of which rank computes what."""
+"""Sends what rank 0's forward passes have changed, such as BatchNorm's statistics, to the other ranks."""
 
+import msgspec
 import torch
 
 from ...ops.errors import UsageError
@@ -7,53 +8,53 @@ from ...storage.checkpoint.hashes import bytes_of
 from .group import Group, as_tensor
 
 
-class Buffers:
-    """Every micro-batch starts from the same buffer values, and the step keeps the first one's updates."""
+class Notice(msgspec.Struct, array_like=True):
+    """Rank 0's part of the step report. `data` is empty if it is too large, and follows in a broadcast."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
-        # Stored as (module, name), because a forward pass may replace a buffer with a new tensor.
-        self._locations = [
-            (module, name)
-            for module in model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if id(buffer) in saved
-        ]
-
-    def copy(self) -> list[torch.Tensor]:
-        return [getattr(module, name).detach().clone() for module, name in self._locations]
-
-    @torch.no_grad()
-    def assign(self, values: list[torch.Tensor]) -> None:
-        for (module, name), value in zip(self._locations, values, strict=True):
-            buffer = getattr(module, name)
-            if buffer.shape != value.shape:
-                raise UsageError(
-                    f"the buffer {name} of {type(module).__name__} changed its shape in a forward pass.\n"
-                    "If it is a cache, register it with persistent=False."
-                )
-            if buffer.requires_grad:
-                setattr(module, name, buffer := buffer.detach())
-            buffer.copy_(value)
+    buffer_bytes: int = 0
+    other_bytes: int = 0
+    data: bytes = b""
 
 
-def enclosed(group: Group, values: list[torch.Tensor]) -> bytes:
-    """Rank 0's buffers as bytes, if they are small enough to send inside its step report."""
-    if group.rank == 0 and values and group.can_enclose(sum(value.nbytes for value in values)):
-        return _packed(group, values).numpy().tobytes()
-    return b""
+def notice_of(group: Group, buffers: list[torch.Tensor], other: bytes) -> Notice:
+    if group.world_size == 1:
+        return Notice()
+    size = sum(value.nbytes for value in buffers)
+    is_enclosed = group.rank == 0 and (buffers or other) and group.can_enclose(size + len(other))
+    return Notice(size, len(other), _packed(group, buffers, other).numpy().tobytes() if is_enclosed else b"")
 
 
-def from_first_rank(group: Group, values: list[torch.Tensor], enclosure: bytes) -> list[torch.Tensor]:
-    if group.world_size == 1 or not values or (enclosure and group.rank == 0):
-        return values
-    packed = as_tensor(enclosure) if enclosure else _packed(group, values)
-    if not enclosure:
+def from_first_rank(
+    group: Group, buffers: list[torch.Tensor], other: bytes, notices: list[Notice]
+) -> tuple[list[torch.Tensor], bytes]:
+    """Rank 0's buffers, in the shapes of this rank's, and its other changes."""
+    first = notices[0]
+    if odd := [rank for rank, notice in enumerate(notices) if notice.buffer_bytes != first.buffer_bytes]:
+        raise UsageError(
+            f"the model's buffers have other sizes on rank {odd[0]} than on rank 0.\n"
+            "Did a validation or the loop's body grow one? If it is a cache, register it with "
+            "persistent=False."
+        )
+    if not (size := first.buffer_bytes + first.other_bytes) or (first.data and group.rank == 0):
+        return buffers, other if group.rank == 0 else b""
+    if first.data:
+        packed = as_tensor(first.data)
+    else:
+        is_source = group.rank == 0
+        packed = (
+            _packed(group, buffers, other)
+            if is_source
+            else torch.empty(size, dtype=torch.uint8, device=group.device)
+        )
         group.broadcast(packed, 0)
-    parts = packed.split([value.nbytes for value in values])
+    *parts, rest = packed.split([*(value.nbytes for value in buffers), first.other_bytes])
     # Cloned, because viewing bytes as a wider dtype needs an aligned offset.
-    return [part.clone().view(like.dtype).view(like.shape) for part, like in zip(parts, values, strict=True)]
+    values = [
+        part.clone().view(like.dtype).view(like.shape) for part, like in zip(parts, buffers, strict=True)
+    ]
+    return values, rest.cpu().numpy().tobytes() if first.other_bytes else b""
 
 
-def _packed(group: Group, values: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([bytes_of(value).to(group.device) for value in values])
+def _packed(group: Group, buffers: list[torch.Tensor], other: bytes) -> torch.Tensor:
+    parts = [*map(bytes_of, buffers), *([as_tensor(other)] if other else [])]
+    return torch.cat([part.to(group.device) for part in parts])

@@ -75,7 +75,7 @@ class GradientSum:
                 gradient = target.new_zeros(())  # Turns -0 into 0, as adding another rank's zeros would.
             else:
                 self.used |= 1 << number
-                gradient = (gradient.to_dense() if gradient.is_sparse else gradient).to(self._device)
+                gradient = gradient.to_dense().to(self._device)
                 finite = finite and (not check or is_finite(gradient))
             target.add_(gradient) if siblings[place.dtype] else target.copy_(gradient)
         for dtype, (summed, vector) in sums.items():
@@ -87,6 +87,10 @@ class GradientSum:
         for number, (parameter, place) in enumerate(zip(self._parameters, self._layout.places, strict=True)):
             if used >> number & 1:
                 gradient = place.of(vectors[place.dtype])
+                if parameter.layout is not torch.strided:
+                    gradient = gradient.to(parameter.device, parameter.dtype)
+                    parameter.grad = gradient.to_sparse(layout=parameter.layout)
+                    continue
                 is_alike = parameter.dtype == place.dtype and parameter.device == self._device
                 fits = is_alike and parameter.is_contiguous()
                 parameter.grad = gradient if fits else torch.empty_like(parameter).copy_(gradient)
@@ -102,7 +106,7 @@ class GradientSum:
 def clip(parameters: Sequence[torch.Tensor], max_norm: float | None) -> float:
     """Clips, and returns the total norm before clipping. With sharded gradients, this is a collective."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    norms = norms_of([each for each in gradients if not is_sharded(each)])
+    norms = norms_of([_values_of(each) for each in gradients if not is_sharded(each)])
     if shards := [each for each in gradients if is_sharded(each)]:
         total: Any = torch.nn.utils.get_total_norm(shards)
         norms.append(float(total.full_tensor()))
@@ -111,6 +115,12 @@ def clip(parameters: Sequence[torch.Tensor], max_norm: float | None) -> float:
         for gradient in gradients:
             local_of(gradient).mul_(max_norm / (norm + 1e-6))
     return norm
+
+
+def _values_of(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.layout is torch.strided:
+        return gradient
+    return (gradient.coalesce() if gradient.is_sparse else gradient).values()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

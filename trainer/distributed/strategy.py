@@ -28,7 +28,7 @@ class Strategy:
     can_time_compute = False
     # A forward pass may write to parameters, as FSDP2 does when it gathers them.
     may_write_parameters = True
-    # Buffers may differ by rank. Rank 0's are saved.
+    # The tensors that `State.buffer_names` lists may differ by rank. Rank 0's are saved.
     buffers_differ = True
     # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = None
@@ -39,9 +39,6 @@ class Strategy:
 
 class ModelStrategy(Strategy, ABC):
     """For a model whose steps Outlast runs."""
-
-    # Every step ends with rank 0's buffers on all ranks.
-    buffers_differ = False
 
     def __init__(self, model: torch.nn.Module, exact: bool) -> None:
         self._model = model

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...ops.errors import UsageError
+from ...storage.checkpoint.forms import compact, is_dense
 from ...storage.checkpoint.shards import local_of
 from ..common.results import require_count, require_number
 from ..distributed.wrappers import reshard
@@ -34,14 +35,13 @@ class Ema:
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Swaps the averaged weights into the model for the duration of the block."""
-        pairs = self._pairs()
-        kept = [value.clone() for value, _ in pairs]
+        kept = {name: value.clone() for name, (value, _) in self._pairs().items()}
         try:
             self._copy_into_model()
             yield
         finally:
-            for (value, _), was in zip(self._pairs(), kept, strict=True):
-                value.copy_(was)
+            for name, (value, _) in self._pairs().items():
+                value.copy_(kept.get(name, value))
 
     def _attach(self, model: torch.nn.Module) -> None:
         self._weights = Weights(model)
@@ -52,7 +52,7 @@ class Ema:
         if step % self.every == 0:
             self._add_averages()
             decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
-            for value, average in self._pairs():
+            for value, average in self._pairs().values():
                 # An infinite buffer, such as a mask, would turn into NaN.
                 is_finite = value.isfinite() & average.isfinite()
                 average.copy_(average.lerp(value.to(average.dtype), 1 - decay).where(is_finite, value))
@@ -61,14 +61,16 @@ class Ema:
             self._copy_into_model()
 
     def _copy_into_model(self) -> None:
-        for value, average in self._pairs():
+        for value, average in self._pairs().values():
             value.copy_(average)
 
-    def _pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def _pairs(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """This rank's shard of each weight and of its average. Tied weights appear once."""
         values = self._values()
-        pairs = {id(values[name]): (values[name], average) for name, average in self._averages.items()}
-        return [(local_of(value), local_of(average)) for value, average in pairs.values()]
+        names = {
+            id(values[name]): name for name, each in self._averages.items() if _fits(values.get(name), each)
+        }
+        return {name: (local_of(values[name]), local_of(self._averages[name])) for name in names.values()}
 
     def _values(self) -> dict[str, Any]:
         if not self._weights:
@@ -80,10 +82,14 @@ class Ema:
         """Starts an average for each tensor that lacks one, such as a parameter unfrozen during training."""
         values = self._values()
         assert self._weights
+        # The average of a buffer that has changed its shape starts again.
+        self._averages = {
+            name: each for name, each in self._averages.items() if _fits(values.get(name), each)
+        }
         tied = {id(values[name]): average for name, average in self._averages.items()}
         for name in saved or (*self._weights.parameter_names(trainable=True), *self._weights.buffer_names()):
             value = values.get(name)
-            if name not in self._averages and isinstance(value, torch.Tensor) and value.is_floating_point():
+            if name not in self._averages and value is not None and _can_average(value):
                 if id(value) not in tied:
                     dtype = torch.promote_types(value.dtype, torch.float32)
                     copy = (saved or {}).get(name, value).detach().to(value.device, dtype, copy=True)
@@ -94,6 +100,16 @@ class Ema:
     def _load(self, saved: dict[str, Any] | None) -> None:
         self.updates, self._averages = saved["updates"] if saved else 0, {}
         self._add_averages(saved and saved["averages"])
+
+
+def _can_average(value: Any) -> bool:
+    """A sparse or an expanded tensor has no room for an average to be copied into it."""
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return is_float and is_dense(value) and compact(value) is value
+
+
+def _fits(value: Any, average: torch.Tensor) -> bool:
+    return _can_average(value) and value.shape == average.shape
 
 
 class Averaging:

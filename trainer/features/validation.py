@@ -45,6 +45,11 @@ class Validation:
         for name in ("every", "keep", "patience"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
+        if self.best and self.keep is None:
+            raise UsageError(
+                "Validation's keep is the number of best checkpoints to keep, and cannot be None.\n"
+                "Give a number, or leave it out to keep 1."
+            )
         if self.min_delta:
             require_number("min_delta", self.min_delta, above=0)
 

@@ -3,10 +3,14 @@
 import copy
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+
+from .objects import contents_of
+from .optimizers import members_of
+from .parts import Stateful
 
 # Not hyperparameters: these select kernels, name things or count progress, and vary between torch releases.
 _NOT_SETTINGS = {
@@ -16,22 +20,25 @@ _NOT_SETTINGS = {
 
 
 class Hyperparameters:
-    def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-        self._scheduler_id = id(scheduler)
-        self._unused_scheduler = copy.deepcopy(scheduler.state_dict()) if scheduler else {}
+    def __init__(self, optimizer: Any, schedulers: Sequence[Stateful], key: tuple[int, ...]) -> None:
+        self._key, self._unused = key, [copy.deepcopy(each.state_dict()) for each in schedulers]
+        self._group_counts = [len(each.param_groups) for each in members_of(optimizer)]
+        numbered = {str(number): state for number, state in enumerate(self._unused)}
         self.first = {
-            "optimizer": type(optimizer).__name__,
+            "optimizer": ", ".join(type(each).__name__ for each in members_of(optimizer)),
             "groups": _settings(optimizer.param_groups),
-            "scheduler": type(scheduler).__name__ if scheduler else "none",
-            "schedule": _settings(self._unused_scheduler),
+            "scheduler": ", ".join(type(each.item).__name__ for each in schedulers) or "none",
+            "schedule": _settings(self._unused[0] if len(schedulers) == 1 else numbered),
         }
 
     @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer, scheduler: Any) -> "Hyperparameters":
+    def of(cls, optimizer: Any, schedulers: Sequence[Stateful] = ()) -> "Hyperparameters":
         """Cached per optimizer, because a second Trainer, as in a notebook, would see mid-training values."""
-        known = _seen.get(optimizer)
-        if known is None or known._scheduler_id != id(scheduler):
-            known = _seen[optimizer] = cls(optimizer, scheduler)
+        members = members_of(optimizer)
+        key = tuple(map(id, (*members, *(each.item for each in schedulers))))
+        known = _seen.get(members[0])
+        if known is None or known._key != key:
+            known = _seen[members[0]] = cls(optimizer, schedulers, key)
         return known
 
     def describe(self) -> dict[str, str]:
@@ -41,22 +48,29 @@ class Hyperparameters:
         schedule = _leaves(self.first["schedule"], "")
         return described | {f"{name} of the scheduler": repr(value) for name, value in schedule}
 
-    def adopt(self, was: dict[str, Any], optimizer: torch.optim.Optimizer, scheduler: Any, step: int) -> None:
+    def adopt(
+        self, was: dict[str, Any], optimizer: Any, schedulers: Sequence[Stateful], ticks: list[int]
+    ) -> None:
         """Applies the script's new settings over those loaded from the checkpoint, for --accept-changes."""
-        either_is_scheduled = scheduler or was["scheduler"] != "none"
-        for old, new, group in zip(was["groups"], self.first["groups"], optimizer.param_groups, strict=True):
+        either_is_scheduled = schedulers or was["scheduler"] != "none"
+        # Groups that training has added keep the checkpoint's settings.
+        members = zip(members_of(optimizer), self._group_counts, strict=True)
+        groups = [group for member, count in members for group in member.param_groups[:count]]
+        for old, new, group in zip(was["groups"], self.first["groups"], groups, strict=False):
             for name, value in new.items():
                 if either_is_scheduled or old.get(name) != value:
                     group[name] = _like(group.get(name), value)
-        if scheduler:
-            # Most schedulers derive each rate from the last, so the new one is replayed from step 0.
-            scheduler.load_state_dict(copy.deepcopy(self._unused_scheduler))
-            with warnings.catch_warnings(action="ignore"):
-                for _ in range(step):
-                    scheduler.step()
+        # Most schedulers derive each rate from the last, so the new ones are replayed from step 0.
+        for scheduler, unused in zip(schedulers, self._unused, strict=True):
+            scheduler.load_state_dict(copy.deepcopy(unused))
+        with warnings.catch_warnings(action="ignore"):
+            for tick in range(max(ticks, default=0)):
+                for scheduler, count in zip(schedulers, ticks, strict=True):
+                    if tick < count:
+                        scheduler.item.step()
 
 
-_seen: weakref.WeakKeyDictionary[torch.optim.Optimizer, Hyperparameters] = weakref.WeakKeyDictionary()
+_seen: weakref.WeakKeyDictionary[Any, Hyperparameters] = weakref.WeakKeyDictionary()
 
 
 def _like(old: Any, new: Any) -> Any:
@@ -68,6 +82,7 @@ def _like(old: Any, new: Any) -> Any:
 
 
 def _settings(value: Any) -> Any:
+    value = contents_of(value) if isinstance(value, dict) else value
     if isinstance(value, dict):
         items = ((name, _settings(item)) for name, item in value.items() if name not in _NOT_SETTINGS)
         return {name: item for name, item in items if item is not None}

@@ -8,24 +8,56 @@ from typing import Any
 
 import torch
 
-from ...ops.errors import UsageError
 from ...storage.checkpoint import codec
+from ...storage.checkpoint.forms import is_dense
 from ...storage.checkpoint.reader import Templates
 from ...storage.checkpoint.shards import is_sharded, local_of
 from ...storage.run.weights import ABOUT
 from ..common.results import does_not_fit
+from ..common.tensors import outline_of, overwrite
 from ..distributed.gradients import is_finite
-from ..distributed.wrappers import refuse_unsupported, reshard
-from .optimizers import OptimizerState, is_optimizer, parameters_of
+from ..distributed.wrappers import reshard
+from .attributes import IN_STATE_DICT
+from .modules import ModuleState
+from .optimizer_state import OptimizerState
+from .optimizers import all_parameters_of, is_optimizer, is_sharding, parameters_of
+from .parts import GeneratorState, Stateful, require_saveable, saved_apart
 from .trainable import Trainable
 from .weights import Weights
 
-_MOMENT = re.compile(r"(?P<part>[^/]+)/(?:state|wrappers/\d+/by_parameter/\w+)/(?P<number>\d+)(?:/|$)")
+# The entries for what training has changed in modules beyond their state_dicts, and for the parameters that
+# an optimizer trains and no other part holds.
+_ATTRIBUTES = f"{ABOUT}-attributes"
+_PARAMETERS = f"{ABOUT}-parameters"
+# A script's own state_dict is tried after each step. For every such amount in it, one step more is let pass.
+_CHECKED_TREE_BYTES = 4096
+_CHECKED_TENSOR_BYTES = 4 * 1024**2
 
 
 @dataclass(frozen=True)
 class PerRank:
     """Marks state that differs by rank. If the run resumes on more ranks, the new ones load nothing."""
+
+    item: Any
+
+
+@dataclass(frozen=True)
+class Named:
+    """Several named objects that are saved as one entry."""
+
+    items: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Stepped:
+    """Marks an object as an optimizer, even if it neither is one of torch's nor has one as an attribute."""
+
+    item: Any
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """Marks an object of Outlast's own, whose state_dict needs no help."""
 
     item: Any
 
@@ -37,27 +69,62 @@ class _Flaw(IntEnum):
 
 
 class State:
-    """`parts` are the training objects. `extras` are Outlast's own, and a checkpoint may lack them."""
+    """`parts` are the training objects. `extras` are Outlast's own, and a checkpoint may lack them.
 
-    def __init__(self, parts: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
+    If `modules_differ`, the ranks do not keep their modules' buffers and attributes alike.
+    """
+
+    def __init__(
+        self, parts: Mapping[str, Any], extras: Mapping[str, Any], modules_differ: bool = True
+    ) -> None:
+        self._extras, self._modules_differ = dict(extras), modules_differ
+        self._may_have_own_attributes = modules_differ
+        # By path. That of an object in a Named has a slash.
         self._parts: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
-        for name, item in parts.items():
-            target, item = (self._own, item.item) if isinstance(item, PerRank) else (self._parts, item)
-            target[name] = saveable(name, item)
-        self._extras = dict(extras)
-        self._modules = {name: part for name, part in self._parts.items() if isinstance(part, Weights)}
+        self._named = {name: list(item.items) for name, item in parts.items() if isinstance(item, Named)}
+        self._add(parts)
+        self._modules = {
+            name: part
+            for name, part in self._parts.items()
+            if isinstance(part, ModuleState) and name in parts
+        }
+        self._all_modules = {n: part for n, part in self._all().items() if isinstance(part, ModuleState)}
+        self._optimizers = {n: part for n, part in self._all().items() if isinstance(part, OptimizerState)}
+        self._optimized = {name: parameters_of(part.optimizer) for name, part in self._optimizers.items()}
         self._trainable = Trainable(self._parameters)
+        # The number of steps from one trial of a part to the next.
+        self._intervals = {name: 1 for name, part in self._all().items() if getattr(part, "is_custom", False)}
         self._allowed_flaws: dict[str, _Flaw] = {}
+        self._unchecked: list[str] = []
+        self._loose: dict[str, list[torch.Tensor]] = {}
+        self._loose = self._parameters_outside(self._tensors())
         # Masks and quantization observers hold infinities on purpose.
         self._allowed_flaws |= {name: flaw for name, each in self._tensors().items() if (flaw := _flaw(each))}
 
     @property
     def has_own(self) -> bool:
-        return bool(self._own)
+        """Whether each rank may have state of its own to save or to load."""
+        return bool(self._own) or self._may_have_own_attributes
 
     def enter_loop(self) -> None:
+        for part in (*self._all_modules.values(), *self._optimizers.values()):
+            part.enter_loop()
         self._trainable.enter_loop()
+
+    def check(self, step: int) -> list[str]:
+        """Call it after each step. Refuses state that could not come back, and returns any new warnings."""
+        self._may_have_own_attributes = self._modules_differ
+        for module in self._all_modules.values():
+            module.require_same_modules()
+        for optimizer in self._optimizers.values():
+            optimizer.check()
+        for name, interval in self._intervals.items():
+            if step % interval == 0:
+                tree, tensors = codec.encode(self._all()[name].state_dict(), name)
+                size = sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+                self._intervals[name] = 1 + len(tree) // _CHECKED_TREE_BYTES + size // _CHECKED_TENSOR_BYTES
+        return [warning for module in self._all_modules.values() for warning in module.take_warnings()]
 
     def accept_infinities(self) -> None:
         self._allowed_flaws |= {
@@ -68,26 +135,39 @@ class State:
         """What must be the same for a checkpoint to continue this run."""
         return {
             f"shape of {name if part == 'model' else f'{part}.{name}'}": shape
-            for part, weights in self._modules.items()
-            for name, shape in weights.shapes().items()
+            for part, module in self._modules.items()
+            for name, shape in module.first_shapes().items()
         }
 
     def encode(self, **more: Any) -> tuple[bytes, dict[str, torch.Tensor]]:
         for weights in self._modules.values():
             reshard(weights.module)
+        states = {name: part.state_dict() for name, part in (self._parts | self._extras).items()}
+        for name, keys in self._named.items():
+            states[name] = {key: states.pop(f"{name}/{key}") for key in keys}
+        self._allow_new_infinities()
         about = {
             "trainable": {name: part.parameter_names(trainable=True) for name, part in self._modules.items()},
             "requires_grad": self._trainable.state_dict(),
             "allowed_flaws": {name: int(flaw) for name, flaw in self._allowed_flaws.items()},
             "has_ema": "ema" in self._extras,
         }
-        states = {name: part.state_dict() for name, part in (self._parts | self._extras).items()}
-        return codec.encode({**states, ABOUT: about, **more})
+        tree, tensors = codec.encode({**states, **self._beyond(self._parts), ABOUT: about, **more})
+        modules = self._modules.items() if self._modules_differ else ()
+        buffers = {f"{part}/{name}" for part, of in modules for name in of.buffer_names()}
+        self._unchecked = [
+            name
+            for name in tensors
+            if name.startswith(f"{_ATTRIBUTES}/") or name in buffers or name.rpartition("/")[0] in buffers
+        ]
+        return tree, tensors
 
     def encode_own(self, rank: int) -> tuple[bytes, dict[str, torch.Tensor]]:
-        return codec.encode(
-            {name: part.state_dict() for name, part in self._own.items()}, f"{ABOUT}/rank-{rank}"
-        )
+        states = {name: part.state_dict() for name, part in self._own.items()} | self._beyond(self._own)
+        if rank and self._modules_differ:
+            shared = {name: _outside_state_dict(part.attributes()) for name, part in self._modules.items()}
+            states[_ATTRIBUTES] = states.get(_ATTRIBUTES, {}) | shared
+        return codec.encode(states, f"{ABOUT}/rank-{rank}")
 
     def frozen_names(self) -> list[str]:
         return [f"{part}/{name}" for part, of in self._modules.items() for name in of.parameter_names(False)]
@@ -99,18 +179,20 @@ class State:
             for part, of in self._modules.items()
             for name in (*of.parameter_names(True), *of.parameter_names(False))
         }
-        optimizers = [f"{name}/" for name, part in self._parts.items() if isinstance(part, OptimizerState)]
+        optimizers = [f"{name}/" for name in self._optimizers if "/" not in name]
         return lambda name: name in parameters or name.startswith((*optimizers, "ema/"))
 
     def buffer_names(self) -> list[str]:
-        return [f"{part}/{name}" for part, of in self._modules.items() for name in of.buffer_names()]
+        """The last `encode`'s tensors that may differ by rank, or be missing on one. Rank 0's are saved."""
+        return self._unchecked
 
     def poisoned(self, tensors: dict[str, torch.Tensor] | None = None) -> list[str]:
-        """The names of tensors that are newly non-finite."""
+        """The names of tensors that are newly non-finite. Attributes may be, as a cached mask is."""
         return [
             name
             for name, tensor in (self._tensors() if tensors is None else tensors).items()
-            if _flaw(tensor) > self._allowed_flaws.get(_without_rank(name), _Flaw.NONE)
+            if f"{_ATTRIBUTES}/" not in name
+            and _flaw(tensor) > self._allowed_flaws.get(_without_rank(name), _Flaw.NONE)
         ]
 
     def templates(self) -> Templates | None:
@@ -118,16 +200,14 @@ class State:
         tensors = self.encode()[1]
         if not any(map(is_sharded, tensors.values())):
             return None
-        optimized = {
-            name: parameters_of(part.optimizer)
-            for name, part in self._parts.items()
-            if isinstance(part, OptimizerState)
-        }
 
         def template(name: str, _shape: tuple[int, ...]) -> torch.Tensor | None:
-            moment = _MOMENT.match(name)
-            if moment and int(moment["number"]) < len(parameters := optimized.get(moment["part"], ())):
-                return parameters[int(moment["number"])]
+            for path, part in self._optimizers.items():
+                if (
+                    name.startswith(f"{path}/")
+                    and (found := part.parameter_at(name[len(path) + 1 :])) is not None
+                ):
+                    return found
             return tensors.get(name, tensors.get(name.replace("ema/averages/", "model/")))
 
         return template
@@ -137,67 +217,126 @@ class State:
         self, saved: dict[str, Any], own: dict[str, Any] | None = None, without: tuple[str, ...] = ()
     ) -> None:
         """Loads `saved`. Its tensors may be adopted without a copy, so nothing else may use them."""
-        missing = [
-            *(self._parts.keys() - saved.keys()),
-            *(self._own.keys() - (self._own if own is None else own)),
-        ]
-        if missing:
-            raise does_not_fit(f"it has no state for {', '.join(sorted(missing))}")
+        states = saved | {f"{n}/{key}": item for n in self._named for key, item in saved.get(n, {}).items()}
+        parts = {name: part for name, part in self._parts.items() if name not in without}
+        attributes = saved.get(_ATTRIBUTES, {})
+        # Only a checkpoint with attributes says anything about other ranks. The next step may change that.
+        self._may_have_own_attributes = self._modules_differ and bool(attributes)
+        for name, of_rank in (own or {}).get(_ATTRIBUTES, {}).items():
+            first = attributes.get(name, {})
+            in_state_dict = {key: first[key] for key in first.keys() - _outside_state_dict(first).keys()}
+            attributes = attributes | {name: in_state_dict | of_rank}
+        if own and own.keys() - {_ATTRIBUTES}:
+            states, parts = states | own, parts | self._own
+        if missing := parts.keys() - states.keys():
+            names = sorted(name.rpartition("/")[2] for name in missing)
+            raise does_not_fit(f"it has no state for {', '.join(names)}")
         about = saved[ABOUT]
-        self._trainable.load_state_dict(about["requires_grad"])
         self._allowed_flaws |= {name: _Flaw(flaw) for name, flaw in about["allowed_flaws"].items()}
-        for name, part in self._parts.items():
-            if name not in without:
-                part.load_state_dict(saved[name])
-        for name, part in self._own.items() if own is not None else ():
-            part.load_state_dict(own[name])  # type: ignore[index]
+        # Modules go first, because an optimizer may hold parameters that they have yet to get.
+        for name, part in parts.items():
+            if isinstance(part, ModuleState):
+                part.load(states[name], attributes.get(name, {}))
+        self._trainable.load_state_dict(about["requires_grad"])
+        for name, part in parts.items():
+            if not isinstance(part, ModuleState):
+                part.load_state_dict(states[name])
+        for tree in (saved, own or {}):
+            self._load_parameters(tree.get(_PARAMETERS, {}))
         for name, part in self._extras.items():
             part.load_state_dict(saved.get(name))
 
+    def _add(self, parts: Mapping[str, Any]) -> None:
+        items = {}
+        for name, item in parts.items():
+            items |= (
+                {f"{name}/{k}": each for k, each in item.items.items()}
+                if name in self._named
+                else {name: item}
+            )
+        bare = {
+            name: item.item if isinstance(item, PerRank | Stepped) else item for name, item in items.items()
+        }
+        elsewhere = saved_apart(bare)
+        for name, given in items.items():
+            item = bare[name]
+            if not isinstance(given, Builtin | Stepped):
+                require_saveable(name, item)
+            if isinstance(given, Builtin):
+                part = given.item
+            elif isinstance(item, torch.nn.Module):
+                part = ModuleState(name, item)
+            elif isinstance(given, Stepped) or is_optimizer(item):
+                part = OptimizerState(name, item, lambda: _named_parameters(bare))
+            elif isinstance(item, torch.Generator):
+                part = GeneratorState(item)
+            else:
+                part = Stateful(name, item, elsewhere)
+            (self._own if isinstance(given, PerRank) or is_sharding(item) else self._parts)[name] = part
+
+    def _all(self) -> dict[str, Any]:
+        return self._parts | self._own
+
+    def _beyond(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """What the state_dicts of these parts leave out."""
+        attributes = {name: part.attributes() for name, part in self._all_modules.items() if name in parts}
+        entries = {
+            _ATTRIBUTES: {name: changes for name, changes in attributes.items() if changes},
+            _PARAMETERS: {name: loose for name, loose in self._loose.items() if name in parts},
+        }
+        return {key: entry for key, entry in entries.items() if entry}
+
+    def _parameters_outside(self, tensors: dict[str, torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+        """Each optimizer's parameters that are none of `tensors`, such as a learned temperature."""
+        held = {local_of(tensor).data_ptr() for tensor in tensors.values()}
+        in_modules = {each for part in self._all_modules.values() for each in part.module.parameters()}
+        outside = {
+            name: [
+                each
+                for each in all_parameters_of(part.optimizer)
+                if each not in in_modules and not (is_dense(each) and local_of(each).data_ptr() in held)
+            ]
+            for name, part in self._optimizers.items()
+        }
+        return {name: parameters for name, parameters in outside.items() if parameters}
+
+    def _load_parameters(self, saved: dict[str, list[torch.Tensor]]) -> None:
+        for name in saved.keys() & self._loose.keys():
+            if list(map(outline_of, saved[name])) != list(map(outline_of, self._loose[name])):
+                raise does_not_fit(f"its {name} has other parameters")
+            for parameter, value in zip(self._loose[name], saved[name], strict=True):
+                overwrite(parameter, value)
+
+    def _allow_new_infinities(self) -> None:
+        """A buffer that has appeared or grown had no chance to show at the start that it is a mask."""
+        for part, module in self._all_modules.items():
+            root = part if part in self._parts else f"{ABOUT}/rank-0/{part}"
+            for name in module.reshaped_names():
+                self._allowed_flaws.setdefault(f"{root}/{name}", _Flaw.INFINITY)
+
     def _parameters(self) -> Iterator[torch.Tensor]:
-        for part in self._parts.values():
-            if isinstance(part, Weights):
+        for name, part in self._parts.items():
+            if name in self._modules:
                 reshard(part.module)
                 yield from part.module.parameters()
-            elif isinstance(part, OptimizerState):
-                yield from parameters_of(part.optimizer)
+            elif "/" not in name:
+                yield from self._optimized.get(name, ())
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return self.encode()[1] | self.encode_own(0)[1]
 
 
-class Named:
-    """Combines several named objects into one state_dict."""
-
-    def __init__(self, items: Mapping[str, Any]) -> None:
-        self._items = {name: saveable(name, item) for name, item in items.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: item.state_dict() for name, item in self._items.items()}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if missing := sorted(self._items.keys() - saved.keys()):
-            raise does_not_fit(f"it has no state for {', '.join(missing)}")
-        for name, item in self._items.items():
-            item.load_state_dict(saved[name])
+def _named_parameters(items: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    modules = {name: Weights(item) for name, item in items.items() if isinstance(item, torch.nn.Module)}
+    return {
+        f"{part}/{weights.plain(name)}": parameter
+        for part, weights in modules.items()
+        for name, parameter in weights.module.named_parameters()
+    }
 
 
-class _Generator:
-    def __init__(self, generator: torch.Generator) -> None:
-        self.state_dict, self.load_state_dict = generator.get_state, generator.set_state
-
-
-def saveable(name: Any, item: Any) -> Any:
-    if isinstance(name, str) and isinstance(item, torch.nn.Module):
-        refuse_unsupported(item)
-        return Weights(item)
-    if isinstance(name, str) and is_optimizer(item):
-        return OptimizerState(item)
-    if isinstance(name, str) and isinstance(item, torch.Generator):
-        return _Generator(item)
-    if not (isinstance(name, str) and hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-        raise UsageError(f"{name!r} cannot be saved: it needs state_dict() and load_state_dict().")
-    return item
+def _outside_state_dict(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: change for name, change in attributes.items() if change[0] not in IN_STATE_DICT}
 
 
 def _without_rank(name: str) -> str:

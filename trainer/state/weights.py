@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ...storage.checkpoint.forms import check_indices, compact, is_dense
 from ..common.results import does_not_fit
+from ..common.tensors import outline_of, overwrite
 from ..common.torch_private import COMPILED_PREFIX, RECOMPUTED_PREFIX
 
 
@@ -28,15 +30,13 @@ class Weights:
     def buffer_names(self) -> list[str]:
         return [self.plain(name) for name, _ in self.module.named_buffers(remove_duplicate=False)]
 
-    def shapes(self) -> dict[str, str]:
-        return {
-            name: f"{list(value.shape)} {str(value.dtype).removeprefix('torch.')}"
-            for name, value in self.state_dict().items()
-            if isinstance(value, torch.Tensor)
-        }
+    def modules(self) -> dict[str, torch.nn.Module]:
+        """Each module but the wrappers, by the prefix of its entries in the state_dict."""
+        # A wrapper has the prefix of the module in it, which comes later and takes its place.
+        return {self.plain(f"{name}." if name else ""): each for name, each in self.module.named_modules()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        own = self.state_dict()
+        own = Weights.state_dict(self)
         problems = [f"it has no {name}" for name in own if name not in saved]
         problems += [f"the model has no {name}" for name in saved if name not in own]
         if problems:
@@ -47,6 +47,11 @@ class Weights:
         # Update the module's own state_dict, because its metadata holds the modules' version numbers.
         weights = copy.copy(self.module.state_dict())
         weights.update({name: saved[plain] for name in weights if (plain := self.plain(name)) in saved})
+        for name, live in self.module.state_dict(keep_vars=True).items():
+            if _needs_help(live, weights[name]):
+                check_indices(weights[name])
+                overwrite(live, weights[name])
+                weights[name] = live
         try:
             self.module.load_state_dict(weights)
         except RuntimeError as error:
@@ -59,3 +64,12 @@ class Weights:
             if name.startswith(f"{path}module."):
                 name = path + name.removeprefix(f"{path}module.")
         return name.replace(COMPILED_PREFIX, "").replace(RECOMPUTED_PREFIX, "")
+
+
+def _needs_help(live: Any, value: Any) -> bool:
+    """Whether the value fits, but copy_() may refuse it, as it does for an expanded or a sparse tensor."""
+    if not (isinstance(live, torch.Tensor) and isinstance(value, torch.Tensor)) or live.is_quantized:
+        return False
+    return (not is_dense(live) or compact(live) is not live) and outline_of(live)[::2] == outline_of(value)[
+        ::2
+    ]

@@ -17,17 +17,19 @@ from ..common.seeding import Purpose, derive, seed_all
 from ..common.torch_private import version_of
 from ..data.feed import Assignment, Feed
 from ..data.streams import Mark
-from ..distributed.buffers import Buffers, enclosed, from_first_rank
+from ..distributed.buffers import Notice, from_first_rank, notice_of
 from ..distributed.group import Group
 from ..distributed.reducers import Enclosure, Reducer
 from ..distributed.strategy import ModelStrategy
 from ..distributed.votes import StepVotes, combined
 from ..runtime.link import Link
-from ..state.optimizers import parameters_of
+from .forward import Effects, ForwardState
 from .precision import Precision
 from .stopwatch import Stopwatch
+from .trained import Trained
 
 LossFunction = Callable[[Any, Any], Any]
+Versions = list[tuple[torch.Tensor, int]]
 
 
 class NotFinite(Exception):
@@ -60,7 +62,7 @@ class _Report(msgspec.Struct, array_like=True):
     compute_time: ComputeTime
     marks: list[Mark]
     gradients: Enclosure
-    buffers: bytes
+    effects: Notice
 
 
 @dataclass
@@ -69,7 +71,9 @@ class Update:
 
     loss: float
     metrics: dict[str, float]
-    buffers: list[torch.Tensor]
+    effects: Effects
+    # The size of the effects other than buffers, if they were sent to other ranks.
+    sent_bytes: int
     loss_scale: float
     votes: StepVotes
     compute_times: tuple[ComputeTime, ...]
@@ -91,17 +95,18 @@ class Computation:
 
 
 class Stepper:
-    def __init__(self, computation: Computation, feed: Feed, link: Link, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, computation: Computation, forward: ForwardState, feed: Feed, link: Link, stopwatch: Stopwatch
+    ) -> None:
         self._computation, self._feed, self._link, self._stopwatch = computation, feed, link, stopwatch
-        model = computation.model
+        self._forward_state = forward
         # Set by `outlast drill`, to make the next loss NaN.
         self.injects_nan = False
         # If set, the first micro-batch and its outputs are kept in `sample`.
         self.keeps_sample = False
         self.sample: tuple[Any, Any] | None = None
-        self.buffers = Buffers(model)
+        self.trained = Trained(computation.model, computation.optimizer)
         self._strategy = computation.strategy
-        self._all_parameters = list({*model.parameters(), *parameters_of(computation.optimizer)})
         self._sizes_seen: set[int] = set()
         self._reports = msgspec.msgpack.Decoder(_Report)
 
@@ -109,8 +114,8 @@ class Stepper:
     def has_computed(self) -> bool:
         return bool(self._sizes_seen)
 
-    def versions(self) -> list[int]:
-        return [version_of(parameter) for parameter in self._all_parameters]
+    def versions(self) -> Versions:
+        return [(parameter, version_of(parameter)) for parameter in self.trained.all]
 
     def prepare(
         self,
@@ -118,7 +123,7 @@ class Stepper:
         group: Group,
         careful: bool,
         votes: Callable[[], StepVotes],
-        versions: list[int],
+        versions: Versions,
     ) -> Update:
         """`versions` are those of the parameters at the start of the step."""
         scale = self._computation.precision.scale
@@ -136,36 +141,39 @@ class Stepper:
                 )
                 raise NotFinite(message, tuple(leaf.start for leaf in suspects))
 
-    def drop_gradients(self) -> None:
-        for parameter in self._all_parameters:
-            parameter.grad = None
-
     def _attempt(
         self,
         work: Assignment,
         group: Group,
         careful: bool,
         votes: Callable[[], StepVotes],
-        versions: list[int],
+        versions: Versions,
         scale: float,
     ) -> tuple[Update | None, list[_Leaf]]:
-        parameters = [each for each in parameters_of(self._computation.optimizer) if each.requires_grad]
+        parameters = self.trained.summed()
         reducer = self._strategy.reducer(parameters, group)
-        self.drop_gradients()
+        self.trained.drop_gradients()
         started = time.perf_counter()
         try:
-            leaves, buffers = self._compute(work, reducer, careful, scale, group.world_size)
+            with self._forward_state.attempt() as effects:
+                leaves = self._compute(work, reducer, careful, scale, group.world_size)
         except RuntimeError:
             self._require_unchanged(versions)
             raise
         self._require_unchanged(versions)
+        if self.trained.refresh_if_regrouped():
+            raise UsageError(
+                "the forward pass added parameters to the optimizer, which only some ranks would do.\n"
+                "Add them in an after_update hook instead."
+            )
         used, is_finite = reducer.finish_locally()
         own = [work.micro_batches[leaf] for leaf in work.own]
         timed_samples = sum(span.end - span.start for span in own) if self._strategy.can_time_compute else 0
         compute_time = ComputeTime(timed_samples, time.perf_counter() - started)
 
         bitmap = used.to_bytes(len(parameters) // 8 + 1)
-        enclosures = reducer.enclosure(len(work.micro_batches)), enclosed(group, buffers)
+        changes = effects.packed() if group.rank == 0 and group.world_size > 1 else b""
+        enclosures = reducer.enclosure(len(work.micro_batches)), notice_of(group, effects.buffers, changes)
         report = _Report(
             leaves, bitmap, is_finite, votes(), compute_time, self._feed.take_marks(), *enclosures
         )
@@ -182,7 +190,7 @@ class Stepper:
             is_finite = reducer.exchange(
                 len(work.micro_batches), used, factor, [r.gradients for r in reports]
             )
-            buffers = from_first_rank(group, buffers, reports[0].buffers)
+            buffers, changes = from_first_rank(group, effects.buffers, changes, [r.effects for r in reports])
         if not (
             is_finite
             and all(r.is_finite for r in reports)
@@ -196,7 +204,8 @@ class Stepper:
                 name: _mean([(leaf.metrics[name], leaf.weight) for leaf in leaves if name in leaf.metrics])
                 for name in names
             },
-            buffers=buffers,
+            effects=Effects.of(buffers, changes) if group.rank else effects,
+            sent_bytes=len(changes),
             loss_scale=scale,
             votes=combined(report.votes for report in reports),
             compute_times=tuple(report.compute_time for report in reports),
@@ -205,10 +214,9 @@ class Stepper:
 
     def _compute(
         self, work: Assignment, reducer: Reducer, careful: bool, scale: float, world_size: int
-    ) -> tuple[list[_Leaf], list[torch.Tensor]]:
+    ) -> list[_Leaf]:
         computation, progress, timing = self._computation, self._link.progress, self._stopwatch.timing
         samples = work.batch.end - work.batch.start
-        before = after = self.buffers.copy()
         needs_equal_passes = self._strategy.needs_equal_passes
         turns, results = work.turns(world_size if needs_equal_passes else None), []
         for turn, (leaf, span) in enumerate(turns, 1):
@@ -231,10 +239,10 @@ class Stepper:
                     if needs_equal_passes or (weight and (value.requires_grad or value.isfinite())):
                         with timing("backward"):
                             value.backward(torch.full_like(value, weight / samples * scale * reducer.factor))
-                if leaf == 0:
-                    after = self.buffers.copy()
-            finally:
-                self.buffers.assign(before)
+            except BaseException:
+                self._forward_state.end_pass(keep=False)
+                raise
+            self._forward_state.end_pass(keep=leaf == 0)
             results.append((span.start, value.detach(), weight, metrics, reducer.take(leaf, careful)))
             self._sizes_seen.add(size)
             del batch, value
@@ -243,7 +251,7 @@ class Stepper:
             _Leaf(start, float(value), weight, {name: float(item) for name, item in metrics.items()}, finite)
             for start, value, weight, metrics, finite in results
         ]
-        return [leaf for leaf in leaves if leaf.weight], after
+        return [leaf for leaf in leaves if leaf.weight]
 
     def _forward(self, batch: Any, size: int, keeps: bool) -> tuple[torch.Tensor, float, dict[str, Any]]:
         model, outputs = self._computation.model, []
@@ -261,15 +269,16 @@ class Stepper:
         # Cast to float32, because the loss scale would overflow a half-precision gradient of the loss.
         return value.float() if self._computation.precision.is_scaled else value, weight, metrics
 
-    def _require_unchanged(self, versions: list[int]) -> None:
-        changed = {p for p, was in zip(self._all_parameters, versions, strict=True) if version_of(p) != was}
+    def _require_unchanged(self, versions: Versions) -> None:
+        changed = {parameter for parameter, was in versions if version_of(parameter) != was}
         if changed and not self._strategy.may_write_parameters:
             names = [
                 name for name, parameter in self._computation.model.named_parameters() if parameter in changed
             ]
             raise ChangedInForward(
                 f"the forward pass or a before_step hook changed the parameter {', '.join(names[:3])} "
-                "in place.\nRanks would drift apart. Change parameters in an after_update hook instead."
+                "in place.\nRanks would drift apart. Change parameters in an after_update hook instead, "
+                "or use a Guard."
             )
 
 

@@ -142,7 +142,10 @@ class _Encoder:
             return self._parameters[id(tensor)]
         plain, is_parameter = tensor.detach(), isinstance(tensor, torch.nn.Parameter)
         if type(plain) is not torch.Tensor and not is_sharded(plain) and not plain.is_nested:
-            if type(plain).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            # A subclass with its own dispatch keeps its values elsewhere, in a form that only it knows.
+            if any(
+                "__torch_dispatch__" in vars(kind) for kind in type(plain).__mro__ if kind is not torch.Tensor
+            ):
                 raise _cannot_save(path, f"a {type(plain).__name__}")
             plain = plain.as_subclass(torch.Tensor)
         if plain.is_meta or plain.dtype in _PACKED:
@@ -158,12 +161,12 @@ class _Encoder:
         return node
 
     def _form(self, form: Form, path: str) -> Any:
-        store = self._block if form.kind == "strided" else self._tensor
+        store = self._tensor if form.kind == "conjugate" else self._block
         parts = {name: store(part, f"{path}/{name}" if name else path) for name, part in form.parts.items()}
         return {"form": [form.kind, form.settings, list(parts.items())]}
 
     def _block(self, tensor: torch.Tensor, path: str) -> Any:
-        plain = tensor.resolve_neg() if tensor.is_neg() else tensor
+        plain = tensor.resolve_conj().resolve_neg() if tensor.is_neg() or tensor.is_conj() else tensor
         plain = torch.view_as_real(plain) if tensor.is_complex() else plain
         if plain.dtype not in _DTYPE_NAMES:
             return self._form(as_bits(plain), path)

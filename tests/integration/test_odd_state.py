@@ -6,10 +6,10 @@ import random
 
 import pytest
 import torch
+from scripts.odd_parts import LAYERS, OPTIMIZERS, SCHEDULERS, build, loss_of, samples
 
 from outlast.trainer import Batches, Guard, Trainer, init
 from rig.jobs import listed
-from scripts.odd_parts import LAYERS, OPTIMIZERS, SCHEDULERS, build, loss_of, samples
 
 pytestmark = [pytest.mark.usefixtures("make"), pytest.mark.filterwarnings("ignore::UserWarning")]
 STEPS = 8

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
-from outlast.ops import OutlastError
 from outlast.trainer import Ema, Recovery, Schedule, load
 from rig.jobs import listed
 from rig.trainers import assert_same_bits, events, mean_square

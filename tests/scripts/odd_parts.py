@@ -107,10 +107,12 @@ class Attributes(Layer):
 
 @listed_in(LAYERS)
 class Cache(Layer):
+    def build(self):
+        self.view = self.weight.detach()[0]
+
     def bend(self, x):
         if not hasattr(self, "turned"):
             self.turned, self.column = torch.outer(mean(x), mean(x) + 1).t(), x.detach().repeat(1, 3)[0, ::3]
-            self.view = self.weight.detach()[0]
         return x @ self.turned + self.column + self.view.clone()
 
 

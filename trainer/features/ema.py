@@ -88,8 +88,8 @@ class Ema:
         }
         tied = {id(values[name]): average for name, average in self._averages.items()}
         for name in saved or (*self._weights.parameter_names(trainable=True), *self._weights.buffer_names()):
-            value = values.get(name)
-            if name not in self._averages and value is not None and _can_average(value):
+            value: Any = values.get(name)
+            if name not in self._averages and _can_average(value):
                 if id(value) not in tied:
                     dtype = torch.promote_types(value.dtype, torch.float32)
                     copy = (saved or {}).get(name, value).detach().to(value.device, dtype, copy=True)
@@ -103,8 +103,8 @@ class Ema:
 
 
 def _can_average(value: Any) -> bool:
-    """A sparse or an expanded tensor has no room for an average to be copied into it."""
-    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+    """A sparse, an expanded or an 8-bit tensor has no room for an average to be copied into it."""
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point() and value.element_size() > 1
     return is_float and is_dense(value) and compact(value) is value
 
 

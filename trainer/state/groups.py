@@ -112,7 +112,7 @@ def keeping_groups(optimizers: Iterable[Any]) -> Iterator[None]:
 
     torch replaces them, which would leave a wrapper, or the script, holding ones that steer nothing.
     """
-    kept = [
+    kept: list[tuple[Any, Any, Any, list[Any]]] = [
         (attributes, attributes.get("state"), groups, list(groups or ()))
         for attributes in map(vars, optimizers)
         for groups in [attributes.get("param_groups")]

@@ -75,8 +75,8 @@ class ModuleState(Weights):
             changed[name] = changed.get(name, True) and change.is_in_place
         found = {name: change for name in sorted(changed) if (change := watch.current(name))}
         for name, change in found.items():
-            is_stored = change.kind in IN_STATE_DICT and change.value is not None
-            value = Shared(change.value) if is_stored else change.value
+            value = change.value
+            value = Shared(value) if change.kind in IN_STATE_DICT and value is not None else value
             found[name] = change._replace(value=value, is_in_place=change.is_in_place and changed[name])
         return {name: tuple(change) for name, change in found.items()}
 

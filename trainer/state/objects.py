@@ -303,7 +303,8 @@ def _is_data(kind: type) -> bool:
 def _blank(kind: Any) -> Any:
     if not _is_data(kind):
         raise KeyError(kind)
-    return kind() if kind in (types.SimpleNamespace, *_RANDOM) else object.__new__(kind)
+    is_builtin = kind is types.SimpleNamespace or issubclass(kind, _RANDOM)
+    return kind() if is_builtin else object.__new__(kind)  # type: ignore[call-arg]
 
 
 def _has_state_dict(value: Any) -> bool:

@@ -18,7 +18,7 @@ class WrapperAttributes:
     def state_dict(self) -> dict[str, Any]:
         parameters = parameters_of(self._wrapper)
         keys = {"by_parameter": parameters, "by_address": list(map(id, parameters))}
-        known = {entry: set(of) for entry, of in keys.items()}
+        addresses = set(keys["by_address"])
         saved: dict[str, dict[str, Any]] = {"plain": {}, "by_parameter": {}, "by_address": {}, "more": {}}
         for name, value in vars(self._wrapper).items():
             is_inners = isinstance(value, dict | list | torch.Tensor) and value is getattr(
@@ -26,9 +26,7 @@ class WrapperAttributes:
             )
             if name in _NOT_STATE or is_inners or name.startswith("_optimizer_"):
                 continue
-            is_filled = isinstance(value, dict) and value
-            entry = next((entry for entry, of in known.items() if is_filled and of.issuperset(value)), None)
-            if entry := entry or (isinstance(value, dict) and name == "state" and "by_parameter"):
+            if isinstance(value, dict) and (entry := _keyed_by(value, addresses, name == "state")):
                 saved[entry][name] = {n: value[key] for n, key in enumerate(keys[entry]) if key in value}
             elif _is_plain(value):
                 saved["plain"][name] = value
@@ -57,6 +55,12 @@ class WrapperAttributes:
                 }
                 table.clear()
                 table.update(loaded)
+
+
+def _keyed_by(table: dict[Any, Any], addresses: set[int], is_state: bool) -> str | None:
+    if table and all(type(key) is int and key in addresses for key in table):
+        return "by_address"
+    return "by_parameter" if is_state or (table and addresses.issuperset(map(id, table))) else None
 
 
 def _is_plain(value: Any) -> bool:

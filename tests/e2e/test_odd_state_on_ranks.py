@@ -1,0 +1,16 @@
+"""State that forward passes make or change, and odd optimizers, on several ranks."""
+
+from rig.jobs import fault
+
+
+def test_a_replaced_rank_and_a_spare_get_all_that_forward_passes_have_changed(node, undisturbed):
+    job = node.run(script="odd.py", ranks=3, faults=[fault("kill", 4, rank=0, where="body")]).finish()
+    assert job.faults == ["crash"] and not job.events("restored", "warning")
+    assert job.weights == undisturbed(script="odd.py").weights
+
+
+def test_under_a_guard_each_rank_gets_back_its_own_attributes_and_its_part_of_the_optimizer(node):
+    calm = node.run(script="odd.py", url=node.folder / "calm", guard=True).finish()
+    job = node.run(script="odd.py", guard=True, faults=[fault("kill", 7, rank=1, where="body")]).finish()
+    assert job.faults == ["crash"] and job.events("restored")[0]["step"] > 0
+    assert job.weights == calm.weights

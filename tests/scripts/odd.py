@@ -1,0 +1,48 @@
+"""A model with every odd layer, and odd optimizers: under a Trainer, or under a Guard with DDP."""
+
+import json
+import os
+import sys
+from types import SimpleNamespace
+
+import torch
+import xxhash
+from faults import due, inject, say
+from odd_parts import LAYERS, build, loss_of, samples
+from torch import nn
+
+from outlast.storage.checkpoint.codec import pack
+from outlast.trainer import Batches, Guard, Trainer, init
+
+options = SimpleNamespace(**{"faults": [], "guard": False} | json.loads(sys.argv[1]))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+init(seed=0)
+
+
+def meet_faults(step, rank):
+    for what in due(options.faults, "body", step, rank):
+        inject(what, step)
+
+
+if options.guard:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    # Each rank's attributes follow from its own data.
+    model = nn.parallel.DistributedDataParallel(build(["Attributes"], "adagrad", "none")[0])
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    guard = Guard(state, data=Batches(samples(), 8), save_every=2)
+    for step in guard.steps(8):
+        optimizer.zero_grad()
+        loss_of(model, guard.batch).backward()
+        optimizer.step()
+        scheduler.step()
+        meet_faults(step, guard.rank)
+else:
+    # ExtraState is left out, because it counts the micro-batches of a rank.
+    model, odd, schedulers = build(sorted(LAYERS.keys() - {"ExtraState"}), "masters", "nested_late")
+    trainer = Trainer(model, odd.given, loss_of, Batches(samples(), 8, 4), scheduler=schedulers, save_every=3)
+    for step in trainer.steps(8):
+        meet_faults(step.number, trainer.rank)
+say("end", hash=xxhash.xxh3_64_hexdigest(pack(dict(sorted(model.state_dict().items())))))

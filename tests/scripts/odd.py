@@ -14,7 +14,7 @@ from torch import nn
 from outlast.storage.checkpoint.codec import pack
 from outlast.trainer import Batches, Guard, Trainer, init
 
-options = SimpleNamespace(**{"faults": [], "guard": False} | json.loads(sys.argv[1]))
+options = SimpleNamespace(**{"faults": [], "guard": False, "wasteful": False} | json.loads(sys.argv[1]))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 init(seed=0)
 
@@ -39,9 +39,15 @@ if options.guard:
         optimizer.step()
         scheduler.step()
         meet_faults(step, guard.rank)
+elif options.wasteful:
+    model, odd, _ = build([], "listed", "none")
+    model.register_forward_hook(lambda module, *_: setattr(module, "stash", torch.zeros(5_000_000)))
+    Trainer(model, odd.given, loss_of, Batches(samples(), 8)).fit(2)
 else:
-    # ExtraState is left out, because it counts the micro-batches of a rank.
-    model, odd, schedulers = build(sorted(LAYERS.keys() - {"ExtraState"}), "masters", "nested_late")
+    # Two layers are left out, because they go by the micro-batches of a rank.
+    model, odd, schedulers = build(
+        sorted(LAYERS.keys() - {"ExtraState", "OwnNoise"}), "masters", "nested_late"
+    )
     trainer = Trainer(model, odd.given, loss_of, Batches(samples(), 8, 4), scheduler=schedulers, save_every=3)
     for step in trainer.steps(8):
         meet_faults(step.number, trainer.rank)

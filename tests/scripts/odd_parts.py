@@ -105,6 +105,31 @@ class Attributes(Layer):
         return x * self.scale + shift / self.calls + (0 if last is None else last.detach())
 
 
+class Meter:
+    def __init__(self):
+        self.count, self.total = 0, torch.zeros(4)
+
+
+@listed_in(LAYERS)
+class Helper(Layer):
+    def build(self):
+        self.meter = Meter()
+
+    def bend(self, x):
+        self.meter.count += 1
+        self.meter.total += mean(x)
+        return x - self.meter.total / self.meter.count
+
+
+@listed_in(LAYERS)
+class OwnNoise(Layer):
+    def build(self):
+        self.generator, self.numpy = torch.Generator().manual_seed(2), np.random.default_rng(3)
+
+    def bend(self, x):
+        return x + torch.rand(4, generator=self.generator) * self.numpy.random()
+
+
 @listed_in(LAYERS)
 class Cache(Layer):
     def build(self):
@@ -328,12 +353,13 @@ class Remembering(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         self.steps += 1
+        self.state["total"] = self.state.get("total", 0) + self.steps
         (group,) = self.param_groups
         for each in group["params"]:
             state = self.state[each]
             state.setdefault("recent", collections.deque(maxlen=2)).append(each.grad.double())
             state["sign"] = "same" if state.get("sign") == "other" else "other"
-            factor = group["shape"](self.steps) / len(state["sign"])
+            factor = group["shape"](self.state["total"] / 9) / len(state["sign"])
             each.sub_(sum(state["recent"]).float() * group["lr"] * factor)
 
 

@@ -26,31 +26,36 @@ def version_of(tensor: torch.Tensor) -> int:
         return 0
 
 
-def buffers_of(module: torch.nn.Module) -> Any:
-    """The module's live table of its own buffers. Unlike named_buffers(), it has those that are None."""
-    return module._buffers
+def buffers_of(module: Any) -> Any:
+    """The module's live table of its own buffers. Unlike named_buffers(), it has those that are None.
+
+    This and the next two are empty for an object that is no module.
+    """
+    return module._buffers if isinstance(module, torch.nn.Module) else {}
 
 
-def parameters_in(module: torch.nn.Module) -> Any:
-    return module._parameters
+def parameters_in(module: Any) -> Any:
+    return module._parameters if isinstance(module, torch.nn.Module) else {}
+
+
+def non_persistent_names(module: Any) -> set[str]:
+    return module._non_persistent_buffers_set if isinstance(module, torch.nn.Module) else set()
 
 
 def children_of(module: torch.nn.Module) -> Any:
     return module._modules
 
 
-def non_persistent_names(module: torch.nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
-
-
-def hook_count(module: torch.nn.Module) -> int:
+def hook_count(module: Any) -> int:
+    if not isinstance(module, torch.nn.Module):
+        return 0
     return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
 
 
-def has_own_state_dict(module: torch.nn.Module) -> bool:
+def has_own_state_dict(module: Any) -> bool:
     """Whether the module's class decides what its state_dict holds."""
     names = ("get_extra_state", "state_dict", "_save_to_state_dict")
-    return any(getattr(type(module), name) is not getattr(torch.nn.Module, name) for name in names)
+    return any(getattr(type(module), name, None) is not getattr(torch.nn.Module, name) for name in names)
 
 
 def norms_of(tensors: list[torch.Tensor]) -> list[float]:

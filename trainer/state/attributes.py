@@ -14,6 +14,7 @@ from ...ops.quantities import format_size
 from ...storage.checkpoint.forms import is_dense
 from ...storage.checkpoint.shards import is_sharded
 from ..common import torch_private as private
+from .objects import holds_attributes
 from .watchers import (
     MAX_COPIED_BYTES,
     MAX_ITEMS,
@@ -35,6 +36,8 @@ class Kind(StrEnum):
     BUFFER = "buffer"
     PARAMETER = "parameter"
     ABSENT = "absent"
+    # An attribute that is a random number generator. The value is its state.
+    GENERATOR = "generator"
 
 
 IN_STATE_DICT = (Kind.BUFFER, Kind.PARAMETER)
@@ -65,7 +68,7 @@ class Watch:
     def __init__(
         self,
         modules: dict[str, torch.nn.Module],
-        kinds_of: Callable[[torch.nn.Module], Collection[Kind]],
+        kinds_of: Callable[[Any], Collection[Kind]],
         is_held: Callable[[torch.Tensor], bool],
         with_parameter_shapes: bool = False,
     ) -> None:
@@ -77,6 +80,9 @@ class Watch:
             for prefix, module in modules.items()
             if (kinds := kinds_of(module))
         }
+        for prefix, (owner, helper) in self._helpers().items():
+            if Kind.ATTRIBUTE in kinds_of(helper if hasattr(helper, "state_dict") else owner):
+                self._records[prefix] = _Record(self, prefix, helper, [Kind.ATTRIBUTE])
         tables = [table for record in self._records.values() for table in record.tables()]
         # A scripted module's tables have no live views.
         self._views = [table.values() for table in tables if isinstance(table, dict)]
@@ -121,6 +127,8 @@ class Watch:
     def apply(self, changes: Changes, device: torch.device) -> None:
         parameters: dict[int, torch.nn.Parameter] = {}
         for name, (kind, value, is_in_place, is_on_cpu, trains) in changes.items():
+            if not self.covers(name):
+                continue  # It is in a helper object that a forward pass has yet to build here.
             record, own = self._find(name)
             was, live = record.lookup(own)
             new = copied(value, torch.device("cpu") if is_on_cpu else device)
@@ -147,6 +155,17 @@ class Watch:
             self._weights = {_memory_of(each) for each in itertools.chain(*tables) if each is not None} - {0}
         return (tensor.requires_grad and tensor.is_leaf) or _memory_of(tensor) in self._weights
 
+    def _helpers(self) -> dict[str, tuple[torch.nn.Module, Any]]:
+        """The objects in attributes that hold only plain values, such as running statistics."""
+        found: dict[int, tuple[str, tuple[torch.nn.Module, Any]]] = {}
+        for prefix, module in self._modules.items():
+            for name, value in vars(module).items():
+                if name in private.MODULE_INTERNALS or id(value) in found or not holds_attributes(value):
+                    continue
+                if getattr(value, "__dict__", None) and parts_of(vars(value), self.is_weight) is not None:
+                    found[id(value)] = f"{prefix}{name}.", (module, value)
+        return dict(found.values())
+
     def _find(self, name: str) -> tuple["_Record", str]:
         cut = name.rfind(".") + 1
         return self._records[name[:cut]], name[cut:]
@@ -167,9 +186,9 @@ class Watch:
 
 
 class _Record:
-    """What one module held."""
+    """What one module, or one helper object of a module, held."""
 
-    def __init__(self, watch: Watch, prefix: str, module: torch.nn.Module, kinds: Collection[Kind]) -> None:
+    def __init__(self, watch: Watch, prefix: str, module: Any, kinds: Collection[Kind]) -> None:
         self.prefix, self.module = prefix, module
         self._watch, self._kinds = watch, set(kinds)
         if isinstance(module, DistributedDataParallel | torch.jit.ScriptModule):

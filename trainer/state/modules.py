@@ -11,10 +11,10 @@ import torch
 
 from ...ops.errors import UsageError
 from ...storage.checkpoint.codec import Shared
-from ..common.results import does_not_fit
 from ..common.torch_private import buffers_of, children_of
 from ..distributed.wrappers import reshard
 from .attributes import IN_STATE_DICT, Change, Changes, Kind, Watch
+from .generators import generators_in, set_generator, state_of_generator
 from .objects import Objects
 from .weights import Weights
 
@@ -40,6 +40,8 @@ class ModuleState(Weights):
             type(each).get_extra_state is not torch.nn.Module.get_extra_state for each in module.modules()
         )
         self._watch: Watch | None = None
+        # Each with its state at the start of the loop.
+        self._generators: dict[str, tuple[Any, Any]] = {}
         self._shapes: dict[str, str] = {}
         self._remember_children()
 
@@ -47,6 +49,8 @@ class ModuleState(Weights):
         """What the script has set up to here, it sets again after a restart."""
         reshard(self.module)
         self._watch = Watch(self.modules(), lambda _: tuple(Kind), lambda _: True, with_parameter_shapes=True)
+        generators = generators_in(self.modules())
+        self._generators = {name: (each, state_of_generator(each)) for name, each in generators.items()}
         self._shapes = _shapes_of(super().state_dict())
         self._remember_children()
 
@@ -78,11 +82,16 @@ class ModuleState(Weights):
             value = change.value
             value = Shared(value) if change.kind in IN_STATE_DICT and value is not None else value
             found[name] = change._replace(value=value, is_in_place=change.is_in_place and changed[name])
+        for name, (generator, _) in self._generators.items():
+            found[name] = Change(Kind.GENERATOR.value, state_of_generator(generator), True, True)
         return {name: tuple(change) for name, change in found.items()}
 
     def load(self, saved: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
         reshard(self.module)
         changes = {name: Change(*change) for name, change in attributes.items()}
+        for name, (generator, first) in self._generators.items():
+            set_generator(generator, changes[name].value if name in changes else first)
+        changes = {name: change for name, change in changes.items() if change.kind != Kind.GENERATOR}
         self._rewind(changes)
         # A checkpoint of an earlier release does not say which buffers have appeared.
         late = {
@@ -123,8 +132,6 @@ class ModuleState(Weights):
 
     def _rewind(self, changes: Changes) -> None:
         if watch := self._watch:
-            if unknown := [name for name in changes if not watch.covers(name)]:
-                raise does_not_fit(f"the model has no {unknown[0]}")
             watch.undo(watch.changes(thorough=True), overwritten=changes)
 
     def _apply(self, changes: Changes) -> None:

@@ -25,6 +25,7 @@ from ...storage.checkpoint.codec import MAX_DEPTH, Replaced, Shared
 from ...storage.checkpoint.forms import check_indices
 from ..common.results import does_not_fit
 from ..common.tensors import outline_of, overwrite
+from .generators import GENERATORS, set_generator, state_of_generator
 
 # The key that marks a dict as the description of something else.
 _MARK = "outlast.kind"
@@ -40,7 +41,6 @@ _CODE = (
     types.ModuleType,
     logging.Logger,
 )
-_RANDOM = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Objects:
@@ -107,7 +107,7 @@ class Objects:
             return {_MARK: "member", "class": _name_of(kind), "value": inner(value.value, "value")}
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return {_MARK: "fields", "class": _name_of(kind), "items": inner(tuple(value), "items")}
-        if isinstance(value, _RANDOM) or kind is collections.defaultdict or _holds_attributes(value):
+        if isinstance(value, GENERATORS) or kind is collections.defaultdict or holds_attributes(value):
             return self._describe_object(value, path, depth)
         return value  # The codec stores it, or refuses it by name.
 
@@ -260,7 +260,7 @@ def _is_plain_key(key: Any) -> bool:
         return True
     if isinstance(key, tuple | frozenset):
         return not hasattr(key, "_fields") and all(map(_is_plain_key, key))
-    return not isinstance(key, (torch.Tensor, enum.Enum, *_CODE)) and not _holds_attributes(key)
+    return not isinstance(key, (torch.Tensor, enum.Enum, *_CODE)) and not holds_attributes(key)
 
 
 def _like(mapping: Any, items: dict[Any, Any]) -> Any:
@@ -269,7 +269,7 @@ def _like(mapping: Any, items: dict[Any, Any]) -> Any:
     return items if type(mapping) is dict else type(mapping)(items)
 
 
-def _holds_attributes(value: Any) -> bool:
+def holds_attributes(value: Any) -> bool:
     """Whether all that the object holds is in its attributes and items, and none inside a C type."""
     kind = type(value)
     if kind is object or kind.__module__.partition(".")[0] in ("fractions", "pathlib"):
@@ -303,7 +303,7 @@ def _is_data(kind: type) -> bool:
 def _blank(kind: Any) -> Any:
     if not _is_data(kind):
         raise KeyError(kind)
-    is_builtin = kind is types.SimpleNamespace or issubclass(kind, _RANDOM)
+    is_builtin = kind is types.SimpleNamespace or issubclass(kind, GENERATORS)
     return kind() if is_builtin else object.__new__(kind)  # type: ignore[call-arg]
 
 
@@ -318,10 +318,8 @@ def _slots_of(kind: type) -> list[str]:
 
 
 def _state_of(value: Any) -> Any:
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, _RANDOM):
-        return value.getstate() if isinstance(value, random.Random) else value.get_state()  # type: ignore
+    if isinstance(value, GENERATORS):
+        return state_of_generator(value)
     if _has_state_dict(value):
         return value.state_dict()
     slots = {name: getattr(value, name) for name in _slots_of(type(value)) if hasattr(value, name)}
@@ -329,10 +327,8 @@ def _state_of(value: Any) -> Any:
 
 
 def _set_state(value: Any, state: Any) -> None:
-    if isinstance(value, np.random.Generator):
-        value.bit_generator.state = state
-    elif isinstance(value, _RANDOM):
-        value.setstate(state) if isinstance(value, random.Random) else value.set_state(state)  # type: ignore
+    if isinstance(value, GENERATORS):
+        set_generator(value, state)
     elif _has_state_dict(value):
         value.load_state_dict(state)
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...ops.errors import UsageError
 from ...storage.checkpoint import codec
 from ...storage.checkpoint.forms import is_dense
 from ...storage.checkpoint.shards import is_sharded
@@ -41,6 +42,8 @@ class OptimizerState:
         self.optimizer = optimizer
         self.is_custom = not all(is_torchs(each) or type(each) is Optimizers for each in family_of(optimizer))
         self._name, self._root = name, _node_of(name, optimizer, named, ())
+        is_bare = isinstance(optimizer, torch.optim.Optimizer) and first_inner_of(optimizer) is None
+        self._as_plain = _Plain(name, optimizer, named) if is_bare else None
         self._objects = Objects(name, self._root.state_dict(), lambda: _known(optimizer))
         # A checkpoint with groups that the script has yet to add.
         self._pending: dict[str, Any] | None = None
@@ -67,6 +70,10 @@ class OptimizerState:
         return state | ({"own": own} if own else {})
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if isinstance(self._root, _Wrapper) and "wrappers" not in saved and self._as_plain:
+            # An earlier release did not look into an optimizer's lists for further ones.
+            self._as_plain.arrange(saved)
+            return self._as_plain.load_state_dict(saved)
         try:
             self._pending = None if self._root.arrange(saved) else saved
             own = saved.get("own", {}) if any(node.has_own for _, node in self._places()) else {}
@@ -120,19 +127,21 @@ class _Plain:
         )
         vars(optimizer).update(self._numbers | whole.get("counters", {}))
         if not (isinstance(saved.get("param_groups"), list) and isinstance(saved.get("state"), dict)):
-            with keeping_groups([optimizer]):
+            with keeping_groups(family_of(optimizer)):
                 return optimizer.load_state_dict(saved)
         saved = self._for_live_groups(saved)
+        numbers = [number for group in saved["param_groups"] for number in group["params"]]
         is_stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-        with keeping_groups([optimizer]):
+        with keeping_groups(family_of(optimizer)):
             # torch would mangle strings and most containers, so they are put in afterwards.
-            state = {key: _only_simple(value) for key, value in saved["state"].items()}
+            state = saved["state"] | {
+                n: _only_simple(saved["state"][n]) for n in saved["state"].keys() & numbers
+            }
             optimizer.load_state_dict(saved | {"state": state} if is_stock else saved)
         for group, settings in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             for name, value in settings.items():
                 if name != "params" and is_stock and not _is_elsewhere(value, group[name]):
                     group[name] = value
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
         for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
             if isinstance(moments := saved["state"].get(number), dict):
                 self._correct(parameter, moments, is_stock, whole.get("has_strides", False))
@@ -207,7 +216,7 @@ class _Wrapper:
 
     def state_dict(self) -> dict[str, Any]:
         saved = self._first.state_dict() if self._first else {"kind": type(self.optimizer).__name__}
-        entry = self._attributes.state_dict() if self._attributes else {}
+        entry = self._attributes.state_dict() if self._attributes else {"ranks": self.optimizer.world_size}
         if self._others:
             entry["inners"] = {place: node.state_dict() for place, node in self._others.items()}
         if unshared := self._unshared_groups():
@@ -223,6 +232,11 @@ class _Wrapper:
     def arrange(self, saved: dict[str, Any]) -> bool:
         if not self._first and saved.get("kind") != (kind := type(self.optimizer).__name__):
             raise does_not_fit(f"it holds the state of {saved.get('kind')}, not of {kind}")
+        if not self._attributes and (ranks := saved["wrappers"][-1]["ranks"]) != self.optimizer.world_size:
+            raise UsageError(
+                f"the state of {type(self.optimizer).__name__} is divided among {ranks} ranks, and cannot be "
+                f"loaded by {self.optimizer.world_size}.\nResume on {ranks} ranks."
+            )
         parts = list(self._parts(saved))
         is_whole = all([node.arrange(part) for node, part in parts])  # noqa: C419
         inner_groups = [group for node, _ in parts for group in node.optimizer.param_groups]

@@ -313,6 +313,8 @@ class State:
             root = part if part in self._parts else f"{ABOUT}/rank-0/{part}"
             for name in module.reshaped_names():
                 self._allowed_flaws.setdefault(f"{root}/{name}", _Flaw.INFINITY)
+                if "ema" in self._extras:
+                    self._allowed_flaws.setdefault(f"ema/averages/{name}", _Flaw.INFINITY)
 
     def _parameters(self) -> Iterator[torch.Tensor]:
         for name, part in self._parts.items():

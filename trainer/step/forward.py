@@ -11,6 +11,7 @@ from ...storage.checkpoint import codec
 from ...storage.checkpoint.forms import compact, is_dense
 from ..common.torch_private import has_own_state_dict
 from ..state.attributes import IN_STATE_DICT, Change, Changes, Kind, Watch
+from ..state.generators import generators_in, set_generator, state_of_generator
 from ..state.objects import Objects
 from ..state.watchers import copied
 from ..state.weights import Weights
@@ -30,9 +31,11 @@ class Effects:
     carried: Changes = field(default_factory=dict)
     # The packed results of get_extra_state(), by the module's prefix.
     extra: dict[str, bytes] = field(default_factory=dict)
+    # The states of the generators that modules have as attributes. Each rank keeps its own.
+    generators: list[Any] = field(default_factory=list)
 
     def packed(self) -> bytes:
-        """All but the buffers. It is empty for most models."""
+        """All but the buffers and the generators. It is empty for most models."""
         if not (self.first or self.carried or self.extra):
             return b""
         first, carried = (
@@ -40,13 +43,10 @@ class Effects:
         )
         return codec.pack({"model": first, "carried": carried, "extra": self.extra})
 
-    @classmethod
-    def of(cls, buffers: list[torch.Tensor], packed: bytes) -> "Effects":
-        if not packed:
-            return cls(buffers)
-        *changes, extra = codec.unpack(packed).values()
+    def as_on_first_rank(self, buffers: list[torch.Tensor], packed: bytes) -> "Effects":
+        *changes, extra = codec.unpack(packed).values() if packed else ({}, {}, {})
         first, carried = ({name: Change(*each) for name, each in of.items()} for of in changes)
-        return cls(buffers, first, carried, extra)
+        return Effects(buffers, first, carried, extra, self.generators)
 
 
 class ForwardState:
@@ -67,19 +67,19 @@ class ForwardState:
     def start(self) -> None:
         """Call it before the first step or validation of each plan."""
         self._attempts, inside = 0, Weights(self._model).modules()
-        known = set(inside.values())
+        known = set(map(id, inside.values()))
         modules = inside | {
             f"state.{name}.{prefix}": module
             for name, other in self._others.items()
             for prefix, module in Weights(other).modules().items()
-            if module not in known
+            if id(module) not in known
         }
         if modules == self._modules:
             return
         self._modules, saved = modules, self._saved_kinds
 
-        def carried_kinds(module: torch.nn.Module) -> tuple[Kind, ...]:
-            return _LOOSE * has_own_state_dict(module) if module in known else (*_LOOSE, Kind.BUFFER)
+        def carried_kinds(module: Any) -> tuple[Kind, ...]:
+            return _LOOSE * has_own_state_dict(module) if id(module) in known else (*_LOOSE, Kind.BUFFER)
 
         self._first = Watch(inside, lambda each: (*saved, *_LOOSE * (not has_own_state_dict(each))), is_dense)
         self._carried = Watch(modules, carried_kinds, lambda _: False)
@@ -88,7 +88,7 @@ class ForwardState:
             for prefix, module in modules.items()
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state
         }
-        self._buffers = self._first.held()
+        self._buffers, self._generators = self._first.held(), list(generators_in(modules).values())
 
     def take_warnings(self) -> list[str]:
         return self._first.take_warnings() + self._carried.take_warnings()
@@ -101,13 +101,16 @@ class ForwardState:
         self._before = self._copy_buffers()
         self._effects = effects = Effects(self._before)
         extra = {prefix: self._extra_state(prefix) for prefix in self._extra}
+        generators = self._generator_states()
         try:
             yield effects
+            effects.generators = self._generator_states()
             effects.extra = {p: now for p, was in extra.items() if (now := self._extra_state(p)) != was}
         finally:
             effects.carried = _frozen(self._carried.changes(self._is_thorough))
             self._carried.undo(effects.carried)
             self._set_extra_states(extra)
+            self._set_generators(generators)
 
     def end_pass(self, keep: bool) -> None:
         """Turns the model back to the step's start. With `keep`, this pass's changes become the step's."""
@@ -128,6 +131,7 @@ class ForwardState:
         self._first.apply(effects.first, self._device)
         self._carried.apply(effects.carried, self._device)
         self._set_extra_states(effects.extra)
+        self._set_generators(effects.generators)
 
     @contextlib.contextmanager
     def looking(self) -> Iterator[None]:
@@ -156,6 +160,13 @@ class ForwardState:
             with torch.no_grad():
                 for buffer, value in zip(self._buffers, values, strict=True):
                     compact(buffer).copy_(value)
+
+    def _generator_states(self) -> list[Any]:
+        return [state_of_generator(each) for each in self._generators]
+
+    def _set_generators(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            set_generator(generator, state)
 
     def _extra_state(self, prefix: str) -> bytes:
         state = self._extra[prefix].describe(self._modules[prefix].get_extra_state())

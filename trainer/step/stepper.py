@@ -204,7 +204,7 @@ class Stepper:
                 name: _mean([(leaf.metrics[name], leaf.weight) for leaf in leaves if name in leaf.metrics])
                 for name in names
             },
-            effects=Effects.of(buffers, changes) if group.rank else effects,
+            effects=effects.as_on_first_rank(buffers, changes) if group.rank else effects,
             sent_bytes=len(changes),
             loss_scale=scale,
             votes=combined(report.votes for report in reports),

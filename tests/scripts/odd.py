@@ -12,7 +12,7 @@ from odd_parts import LAYERS, build, loss_of, samples
 from torch import nn
 
 from outlast.storage.checkpoint.codec import pack
-from outlast.trainer import Batches, Guard, Trainer, init
+from outlast.trainer import Batches, Guard, Trainer, Validation, init
 
 options = SimpleNamespace(**{"faults": [], "guard": False, "wasteful": False} | json.loads(sys.argv[1]))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -27,8 +27,8 @@ def meet_faults(step, rank):
 if options.guard:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    # Each rank's attributes follow from its own data.
-    model = nn.parallel.DistributedDataParallel(build(["Attributes"], "adagrad", "none")[0])
+    # Each rank's attributes and late buffers follow from its own data.
+    model = nn.parallel.DistributedDataParallel(build(["Attributes", "LateBuffer"], "adagrad", "none")[0])
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
@@ -48,7 +48,13 @@ else:
     model, odd, schedulers = build(
         sorted(LAYERS.keys() - {"ExtraState", "OwnNoise"}), "masters", "nested_late"
     )
-    trainer = Trainer(model, odd.given, loss_of, Batches(samples(), 8, 4), scheduler=schedulers, save_every=3)
+    # On several ranks, a validation leaves no trace in the model.
+    validation = Validation(Batches(samples()[:8], 4), every=3) if os.environ["WORLD_SIZE"] != "1" else None
+    data = Batches(samples(), 8, 4)
+    trainer = Trainer(
+        model, odd.given, loss_of, data, scheduler=schedulers, save_every=3, validation=validation
+    )
     for step in trainer.steps(8):
         meet_faults(step.number, trainer.rank)
-say("end", hash=xxhash.xxh3_64_hexdigest(pack(dict(sorted(model.state_dict().items())))))
+compared = model.named_parameters() if options.guard else model.state_dict().items()
+say("end", hash=xxhash.xxh3_64_hexdigest(pack(dict(sorted(compared)))))

@@ -143,7 +143,7 @@ class TrainerWorkload(Workload):
     ) -> tuple[dict[str, float], Scores]:
         assert self.validator
         self._forward.start()
-        with self._forward.looking():
+        with self._forward.validating(is_alone=plan.world_size == 1):
             figures, scores = self.validator.validate(position, plan, group, begin_update)
         self.history.amend(position.step, {f"validation/{name}": value for name, value in figures.items()})
         return figures, scores

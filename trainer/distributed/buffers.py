@@ -32,8 +32,7 @@ def from_first_rank(
     if odd := [rank for rank, notice in enumerate(notices) if notice.buffer_bytes != first.buffer_bytes]:
         raise UsageError(
             f"the model's buffers have other sizes on rank {odd[0]} than on rank 0.\n"
-            "Did a validation or the loop's body grow one? If it is a cache, register it with "
-            "persistent=False."
+            "Did the loop's body grow one? If it is a cache, register it with persistent=False."
         )
     if not (size := first.buffer_bytes + first.other_bytes) or (first.data and group.rank == 0):
         return buffers, other if group.rank == 0 else b""

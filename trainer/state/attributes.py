@@ -42,6 +42,7 @@ class Kind(StrEnum):
 
 IN_STATE_DICT = (Kind.BUFFER, Kind.PARAMETER)
 _ABSENT = (Kind.ABSENT, None)
+_SCALARS = (type(None), bool, int, float, str)
 
 
 class Change(NamedTuple):
@@ -83,9 +84,7 @@ class Watch:
         for prefix, (owner, helper) in self._helpers().items():
             if Kind.ATTRIBUTE in kinds_of(helper if hasattr(helper, "state_dict") else owner):
                 self._records[prefix] = _Record(self, prefix, helper, [Kind.ATTRIBUTE])
-        tables = [table for record in self._records.values() for table in record.tables()]
         # A scripted module's tables have no live views.
-        self._views = [table.values() for table in tables if isinstance(table, dict)]
         self._scripted = [r for r in self._records.values() if isinstance(r.module, torch.jit.ScriptModule)]
         self._index()
 
@@ -171,18 +170,31 @@ class Watch:
         return self._records[name[:cut]], name[cut:]
 
     def _index(self) -> None:
-        self._bound = list(itertools.chain.from_iterable(self._views))
         self._watching = [record for record in self._records.values() if record.watchers]
+        tables = [table for r in self._records.values() for table in r.tables() if isinstance(table, dict)]
+        # `==` is several times faster than comparing identities, but would compute on tensors.
+        self._plain = [table for record in self._records.values() for table in record.plain_tables]
+        self._plain_copies, plain = [table.copy() for table in self._plain], set(map(id, self._plain))
+        self._views = [table.values() for table in tables if id(table) not in plain]
+        self._bound = list(itertools.chain.from_iterable(self._views))
 
     def _suspects(self, thorough: bool) -> list["_Record"]:
         """The modules in which something may have changed. A calm step spends its time here."""
         if not self._records:
             return []
         self._weights = None
+        candidates = self._records.values() if thorough or self._is_any_rebound() else self._scripted
+        suspects = dict.fromkeys(record for record in candidates if record.is_rebound())
+        return [*suspects, *(r for r in self._watching if r not in suspects and r.is_written(thorough))]
+
+    def _is_any_rebound(self) -> bool:
         bound = list(itertools.chain.from_iterable(self._views))
-        is_same = len(bound) == len(self._bound) and all(map(operator.is_, bound, self._bound))
-        rebound = [r for r in (self._scripted if is_same else self._records.values()) if r.is_rebound()]
-        return rebound + [r for r in self._watching if r not in rebound and r.is_written(thorough)]
+        if len(bound) != len(self._bound) or not all(map(operator.is_, bound, self._bound)):
+            return True
+        try:
+            return self._plain != self._plain_copies
+        except Exception:  # A tensor or an array has taken the place of a number.
+            return True
 
 
 class _Record:
@@ -208,6 +220,7 @@ class _Record:
 
     def remember(self) -> None:
         self._raw = [value for table in self.tables() for value in table.values()]
+        self.plain_tables = [table for table in self.tables() if isinstance(table, dict) and _is_plain(table)]
         self._entries, self._hooks = self._read(), private.hook_count(self.module)
         self.watchers: dict[str, list[Watcher]] = {}
         self.held: dict[str, torch.Tensor] = {}
@@ -322,6 +335,13 @@ class _Record:
         records = self._watch._records.values()
         below = (record for record in records if record.prefix.startswith(self.prefix))
         return any(private.hook_count(record.module) > record._hooks for record in below)
+
+
+def _is_plain(table: dict[str, Any]) -> bool:
+    def is_plain(value: Any) -> bool:
+        return all(map(is_plain, value)) if type(value) is tuple else type(value) in _SCALARS
+
+    return all(name in private.MODULE_INTERNALS or is_plain(value) for name, value in table.items())
 
 
 def _is_equal_scalar(old: Any, new: Any) -> bool:

@@ -86,9 +86,28 @@ class ModuleState(Weights):
             found[name] = Change(Kind.GENERATOR.value, state_of_generator(generator), True, True)
         return {name: tuple(change) for name, change in found.items()}
 
-    def load(self, saved: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
+    def attributes_of_rank(self) -> dict[str, tuple[Any, ...]]:
+        """Those that no wrapper keeps alike on all ranks. DDP does so for the buffers that it began with."""
+        return {
+            name: change
+            for name, change in self.attributes().items()
+            if change[0] not in IN_STATE_DICT or (change[0] == Kind.BUFFER and name in self._past.shapes)
+        }
+
+    def load(
+        self, saved: Mapping[str, Any], attributes: Mapping[str, Any], of_rank: Mapping[str, Any] | None
+    ) -> None:
+        """`of_rank` takes the place of the attributes that differ by rank."""
         reshard(self.module)
-        changes = {name: Change(*change) for name, change in attributes.items()}
+        changes, saved = {name: Change(*change) for name, change in attributes.items()}, dict(saved)
+        if of_rank is not None:
+            changes = {name: change for name, change in changes.items() if change.kind in IN_STATE_DICT}
+            for name, change in of_rank.items():
+                changes[name] = change = Change(*change)
+                if change.kind in IN_STATE_DICT and change.value is not None:
+                    saved[name] = change.value
+                else:
+                    saved.pop(name, None)
         for name, (generator, first) in self._generators.items():
             set_generator(generator, changes[name].value if name in changes else first)
         changes = {name: change for name, change in changes.items() if change.kind != Kind.GENERATOR}

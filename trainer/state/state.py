@@ -17,7 +17,6 @@ from ..common.results import does_not_fit
 from ..common.tensors import outline_of, overwrite
 from ..distributed.gradients import is_finite
 from ..distributed.wrappers import reshard
-from .attributes import IN_STATE_DICT
 from .modules import ModuleState
 from .optimizer_state import OptimizerState
 from .optimizers import all_parameters_of, is_optimizer, is_sharding, parameters_of
@@ -165,7 +164,7 @@ class State:
     def encode_own(self, rank: int) -> tuple[bytes, dict[str, torch.Tensor]]:
         states = {name: part.state_dict() for name, part in self._own.items()} | self._beyond(self._own)
         if rank and self._modules_differ:
-            shared = {name: _outside_state_dict(part.attributes()) for name, part in self._modules.items()}
+            shared = {name: part.attributes_of_rank() for name, part in self._modules.items()}
             states[_ATTRIBUTES] = states.get(_ATTRIBUTES, {}) | shared
         return codec.encode(states, f"{ABOUT}/rank-{rank}")
 
@@ -222,10 +221,7 @@ class State:
         attributes = saved.get(_ATTRIBUTES, {})
         # Only a checkpoint with attributes says anything about other ranks. The next step may change that.
         self._may_have_own_attributes = self._modules_differ and bool(attributes)
-        for name, of_rank in (own or {}).get(_ATTRIBUTES, {}).items():
-            first = attributes.get(name, {})
-            in_state_dict = {key: first[key] for key in first.keys() - _outside_state_dict(first).keys()}
-            attributes = attributes | {name: in_state_dict | of_rank}
+        of_rank = (own or {}).get(_ATTRIBUTES, {})
         if own and own.keys() - {_ATTRIBUTES}:
             states, parts = states | own, parts | self._own
         if missing := parts.keys() - states.keys():
@@ -236,7 +232,7 @@ class State:
         # Modules go first, because an optimizer may hold parameters that they have yet to get.
         for name, part in parts.items():
             if isinstance(part, ModuleState):
-                part.load(states[name], attributes.get(name, {}))
+                part.load(states[name], attributes.get(name, {}), of_rank.get(name))
         self._trainable.load_state_dict(about["requires_grad"])
         for name, part in parts.items():
             if not isinstance(part, ModuleState):
@@ -335,10 +331,6 @@ def _named_parameters(items: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         for part, weights in modules.items()
         for name, parameter in weights.module.named_parameters()
     }
-
-
-def _outside_state_dict(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: change for name, change in attributes.items() if change[0] not in IN_STATE_DICT}
 
 
 def _without_rank(name: str) -> str:

@@ -134,14 +134,18 @@ class ForwardState:
         self._set_generators(effects.generators)
 
     @contextlib.contextmanager
-    def looking(self) -> Iterator[None]:
-        """Undoes changes to attributes, which a validation makes by the share of data that a rank gets."""
+    def validating(self, is_alone: bool) -> Iterator[None]:
+        """Undoes changes, which follow from a rank's share of the data. A lone rank keeps its buffers."""
         self._refresh()
+        buffers = None if is_alone else self._copy_buffers()
         try:
             yield
         finally:
             changes = self._first.changes(thorough=True)
-            self._first.undo(name for name, each in changes.items() if each.kind not in IN_STATE_DICT)
+            self._first.undo(
+                n for n, each in changes.items() if not (is_alone and each.kind in IN_STATE_DICT)
+            )
+            self._assign_buffers(buffers or [])
 
     @property
     def _is_thorough(self) -> bool:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rig.jobs import OUTLAST, SCRIPTS, listed, outlast
+from rig.jobs import OUTLAST, SCRIPTS, fault, listed, outlast
 from rig.servers import with_small_mount
 
 TRAIN = str(SCRIPTS / "train.py")
@@ -54,6 +54,13 @@ def test_a_wrong_command_gives_one_error_and_writes_nothing(node, arguments, exp
 def test_a_bad_variable_is_named(node):
     job = node.run(env={"OUTLAST_KEEP_LAST": "none"})
     assert "OUTLAST_KEEP_LAST (--keep-last): 'none'" in job.error(2)
+
+
+@pytest.mark.parametrize("rank", [1, None], ids=["one that never returns", "one that all ranks join"])
+def test_a_collective_in_a_plain_models_loss_is_refused(node, rank):
+    job = node.run(ranks=3, faults=[fault("collective", 2, rank=rank)])
+    assert "Wrap the model in DistributedDataParallel" in job.error(2)
+    assert job.said("injected") and not job.faults
 
 
 def test_every_flag_of_torchrun_is_taken_or_refused_by_name():

@@ -45,6 +45,8 @@ def inject(what, step, model=None):
         case "kill_node":
             psutil.Process().parent().parent().kill()
             blocked_for_ever()
+        case "collective":
+            torch.distributed.all_gather([torch.zeros(1) for _ in range(3)], torch.zeros(1))
         case "lag":
             time.sleep(0.1)
         case "terminate":

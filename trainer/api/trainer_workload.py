@@ -1,5 +1,6 @@
 """A Trainer's steps: computes the gradient, applies it, validates, and reports."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from ..data.batches import Batches, epoch_at, micro_size_for
 from ..data.feed import Assignment, Feed, assignments
 from ..data.target import Target
 from ..debug.incident import describe_incident
+from ..distributed.foreign import refusing_collectives
 from ..distributed.gradients import clip
 from ..distributed.group import Group
 from ..distributed.votes import StepVotes, combined
@@ -143,7 +145,7 @@ class TrainerWorkload(Workload):
     ) -> tuple[dict[str, float], Scores]:
         assert self.validator
         self._forward.start()
-        with self._forward.validating(is_alone=plan.world_size == 1):
+        with self._forward.validating(is_alone=plan.world_size == 1), self._watching_collectives(plan):
             figures, scores = self.validator.validate(position, plan, group, begin_update)
         self.history.amend(position.step, {f"validation/{name}": value for name, value in figures.items()})
         return figures, scores
@@ -173,7 +175,7 @@ class TrainerWorkload(Workload):
         stepper.keeps_sample, versions = bool(viewers), stepper.versions()
         if self.hooks.before_step:
             seed_all(derive(computation.seed, Purpose.BEFORE_STEP, work.step), computation.device)
-        with self.hooks.attempting(work.step):
+        with self.hooks.attempting(work.step), self._watching_collectives(plan):
             update = stepper.prepare(work, context.group, plan.careful, session.votes, versions)
             self._spikes.check(update.loss)
         session.begin_update()
@@ -188,6 +190,10 @@ class TrainerWorkload(Workload):
             viewer(work.step, *detached(sample))
         replayed = work.step <= plan.furthest_step
         return Step(work.step, epoch, update.loss, update.metrics, replayed, grad_norm, rates, figures)
+
+    def _watching_collectives(self, plan: Plan) -> contextlib.AbstractContextManager[None]:
+        would_hang = plan.world_size > 1 and not self.strategy.needs_equal_passes
+        return refusing_collectives(self._link) if would_hang else contextlib.nullcontext()
 
     def _apply(self, update: Update, step: int, epoch: int) -> tuple[float, tuple[float, ...]]:
         computation, features, trained = self._computation, self._features, self._stepper.trained

@@ -92,7 +92,8 @@ class Ema:
             if name not in self._averages and _can_average(value):
                 if id(value) not in tied:
                     dtype = torch.promote_types(value.dtype, torch.float32)
-                    copy = (saved or {}).get(name, value).detach().to(value.device, dtype, copy=True)
+                    source = saved[name] if saved else value
+                    copy = source.detach().to(value.device, dtype, copy=True)
                     # A Parameter, because checkpoints store tied tensors once only if they are Parameters.
                     tied[id(value)] = torch.nn.Parameter(copy, requires_grad=False)
                 self._averages[name] = tied[id(value)]

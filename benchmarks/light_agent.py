@@ -19,7 +19,6 @@ from outlast.daemon.agent.stopping import Signals
 from outlast.daemon.agent.supervisor import Supervisor, TickResult
 from outlast.daemon.agent.uplink import Uplink
 from outlast.daemon.control.run_state import Rules
-from outlast.daemon.health.cgroup import Cgroup
 from outlast.daemon.health.memory import MemoryMonitor
 from outlast.daemon.health.monitor import HealthMonitor
 from outlast.daemon.health.reporter import Reporter
@@ -29,6 +28,7 @@ from outlast.daemon.settings import Command, Pool, Settings, Timeouts
 from outlast.daemon.workers.forkserver import Launch
 from outlast.daemon.workers.node import Node
 from outlast.daemon.workers.output import Output
+from outlast.ops.cgroup import Cgroup
 from outlast.ops.ipc import messages as m
 from outlast.ops.ipc.framing import Unframer, frame
 from outlast.ops.ipc.rank_progress import Phase, RankProgress

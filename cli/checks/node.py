@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from ...daemon.health.cgroup import Cgroup
 from ...daemon.workers.node import BAD_DEVICE_ADVICE, DEVICE_CHECK_TIMEOUT_S
+from ...ops.cgroup import Cgroup
 from ...ops.quantities import format_duration, format_size
 from ...ops.schema.events import clean_text
 from ...storage import Store

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from ...ops import system
+from ...ops.cgroup import Cgroup
 from ...ops.errors import ExitCode, OutlastError
 from ...ops.imports import importing_for_good
 from ...ops.schema.events import new_event
@@ -15,7 +16,6 @@ from ...storage.backends.urls import open_store
 from ...storage.run.record import Peer
 from ...storage.run.run import Run, new_peer
 from ..control.run_state import ending
-from ..health.cgroup import Cgroup
 from ..health.memory import MemoryMonitor
 from ..health.monitor import HealthMonitor
 from ..health.notices import watch_for_notice

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ...ops import system
 from ...ops.background import run_detached
 from ...ops.errors import ExitCode
-from ...ops.ipc.messages import Crashed, Fault, FromRank, Plan, Ready, Regroup, Share, ToRank
+from ...ops.ipc.messages import Crashed, Fault, FromRank, Plan, Ready, Regroup, SalvageDone, Share, ToRank
 from ...storage.backends.probe import probe
 from ...storage.backends.store import StorageError, Store
 from ...storage.run.record import Peer
@@ -127,6 +127,8 @@ class Supervisor:
                 self._uplink.send(p.Done(rank.number, rank.progress.step))
             case Crashed(exit_code=int(code)):
                 self._refuse(rank, p.End(ExitCode(code), message.message))
+            case SalvageDone():
+                self.launches.salvage_done(rank, message)
             case Exit() | Crashed():
                 self._fail(rank, self._health.diagnose(rank, message))
             case _:

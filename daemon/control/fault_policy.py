@@ -100,7 +100,9 @@ def _out_of_memory(record: RunRecord, fault: Fault, limits: Limits) -> Decision:
 def _not_finite(record: RunRecord, fault: Fault, whole: list[CheckpointRef]) -> Decision:
     budget, batch = record.budget, fault.batch
     assert batch
-    in_a_row = budget.skipped_in_a_row if budget.nan_step == fault.step else ()
+    # In a framework's loop a skipped batch still counts as a step, so there only the data tells.
+    follows_skip = any(skip.end == batch.start for skip in budget.skipped_in_a_row)
+    in_a_row = budget.skipped_in_a_row if budget.nan_step == fault.step or follows_skip else ()
     record = _with_budget(record, nan_batch=batch, nan_step=fault.step, skipped_in_a_row=in_a_row)
     if batch != budget.nan_batch:
         return Decision(record)

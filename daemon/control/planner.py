@@ -16,6 +16,7 @@ from ...ops.ipc.messages import (
     Recorded,
     Report,
     Restored,
+    Salvaged,
     SaveDelayed,
     Shard,
     StepDone,
@@ -69,6 +70,8 @@ class Planner:
     def holders(self, readies: list[Ready]) -> list[int]:
         """The indices of the ranks that hold the state to continue from."""
         position = self._furthest_intact(readies)
+        if position and position != self._furthest_live(readies):
+            return list(range(len(readies)))  # A salvaged state is for all ranks together.
         return [
             index
             for index, ready in enumerate(readies)
@@ -118,7 +121,7 @@ class Planner:
         record, hello = self._run_state.phase_record, self._run_state.hello
         assert hello
         position, checkpoint = self._furthest_intact(readies), None
-        holders = self.holders(readies)
+        holders, from_salvage = self.holders(readies), position != self._furthest_live(readies)
         if position is None:
             checkpoint = self._checkpoint_to_resume()
             start, made_in = (
@@ -128,7 +131,7 @@ class Planner:
             position = Position(
                 record.timeline, start.step, start.cursor, made_in, start.validated, start.scores
             )
-        action = self._action(position, all_hold_state=len(holders) == len(readies))
+        action = self._action(position, all_hold_state=len(holders) == len(readies) and not from_salvage)
         if exit_code is not None:
             action = "save" if holders and not self._run_state.has_saved(position) else "exit"
         marks = {ready.group_mark for ready in readies}
@@ -141,6 +144,7 @@ class Planner:
             position=position,
             transfers=tuple(_transfers(len(readies), hello.shards, set(holders))),
             checkpoint=checkpoint,
+            from_salvage=from_salvage,
             action=action,  # type: ignore[arg-type]
             exit_code=exit_code or 0,
             end_step=self._run_state.end_step,
@@ -198,10 +202,12 @@ class Planner:
                     self._goodput.validated(report.step)
                 self._run_state.emit(report.kind, report.step, **report.details)
             case Restored():
-                assert self._reading
-                url = self._run_state.run.store.url_of(self._reading.folder)
                 self._run_state.emit(
-                    "restored", report.step, url=url, files_from_memory=report.files_from_memory
+                    "restored",
+                    report.step,
+                    source="checkpoint" if self._reading else "salvage",
+                    url=self._reading and self._run_state.run.store.url_of(self._reading.folder),
+                    files_from_memory=report.files_from_memory,
                 )
             case SaveDelayed():
                 message = "the last snapshot is still being uploaded; training goes on, and this one waits"
@@ -240,7 +246,7 @@ class Planner:
             return
         self._run_state.emit("warning", step, message=message)
 
-    def _is_valid(self, ready: Ready) -> bool:
+    def _is_valid(self, ready: Ready | Salvaged) -> bool:
         """Whether the rank's state is still valid after the run's rollbacks, saves, skips and splits."""
         position, record = ready.position, self._run_state.phase_record
         return (
@@ -251,15 +257,21 @@ class Planner:
         )
 
     def _furthest_intact(self, readies: list[Ready]) -> Position | None:
+        """The furthest position that the ranks hold, or can load from their nodes' memory."""
+        salvaged = [
+            each.salvaged.position for each in readies if each.salvaged and self._is_valid(each.salvaged)
+        ]
+        live = self._furthest_live(readies)
+        return max([*filter(None, [live]), *salvaged], key=_recency, default=None)
+
+    def _furthest_live(self, readies: list[Ready]) -> Position | None:
         """The furthest position of which every shard has a holder."""
         held: dict[tuple[Position, int], set[int]] = collections.defaultdict(set)
         for ready in readies:
             if ready.position and self._is_valid(ready):
                 held[ready.position, ready.shard.count].add(ready.shard.index)
         intact = [position for (position, count), indices in held.items() if len(indices) == count]
-        return max(
-            intact, key=lambda position: (position.made_in, position.step, position.validated), default=None
-        )
+        return max(intact, key=_recency, default=None)
 
     def _checkpoint_to_resume(self) -> CheckpointRef | None:
         whole, run = self._run_state.whole_checkpoints, self._run_state.run
@@ -322,6 +334,10 @@ def _transfers(world_size: int, shards: int | None, holders: set[int]) -> Iterat
             yield Transfer(shard, source, receivers)
 
 
-def _decisions_behind(position: Position, known: Ready | RunRecord) -> set[Span | Split]:
+def _recency(position: Position) -> tuple[tuple[int, int], int, bool]:
+    return position.made_in, position.step, position.validated
+
+
+def _decisions_behind(position: Position, known: Ready | Salvaged | RunRecord) -> set[Span | Split]:
     skips = [skip for skip in known.skips if skip.start < position.cursor]
     return {*skips, *(split for split in known.splits if split.step <= position.step)}

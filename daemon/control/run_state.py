@@ -223,7 +223,7 @@ class RunState:
             self.emit("skip", step, start=decision.skip.start, end=decision.skip.end)
         if decision.split:
             self.emit("split", decision.split.step, micro_size=decision.split.micro_size)
-        if decision.save_incident:
+        if decision.save_incident and self.hello and self.hello.saves_incidents:
             self.incident = fault
 
     def preempted(self, step: int, message: str, node: str | None = None) -> None:

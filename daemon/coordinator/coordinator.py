@@ -321,7 +321,7 @@ class Coordinator:
         if hello.restart_together and hello.can_abandon_step and has_peers and is_first:
             message = (
                 "the script used a collective before its loop, so a rank cannot be replaced alone: "
-                "a crash will restart all ranks from the last checkpoint"
+                "a crash will restart all ranks"
             )
             self._recorder.emit("warning", self._core.planner.step, message=message)
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import psutil
 
+from ...ops.cgroup import Cgroup
 from ...ops.quantities import format_size
 from ..workers.rank import Rank
-from .cgroup import Cgroup
 
 DEFAULT_SHARE_OF_CONTAINER = 0.95
 _EVIDENCE_LASTS_S = 5

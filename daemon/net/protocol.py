@@ -13,7 +13,7 @@ from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed, 
 from ..settings import MAX_RANKS
 
 # Raise it when a message changes, so that the handshake refuses an agent that would misread it.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_HANDSHAKE_BYTES = 64 * 1024
 
 

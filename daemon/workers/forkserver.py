@@ -33,7 +33,7 @@ class Setup(msgspec.Struct):
 
 
 class Launch(msgspec.Struct):
-    """Sent with file descriptors: the AgentChannel's four, then the parent pipe, stdout and stderr."""
+    """Sent with file descriptors: the AgentChannel's five, then the parent pipe, stdout and stderr."""
 
     local_rank: int
     environment: dict[str, str]

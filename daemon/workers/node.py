@@ -45,6 +45,7 @@ class Node:
         self._launcher, self._output = launcher, output
         # The slots outlive the ranks, so that a rank's death does not stop an upload.
         self._slots = [new_slot() for _ in range(size)]
+        self._salvage_fd = new_slot()
         self._environments: dict[int, dict[str, str]] = {}
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -158,7 +159,7 @@ class Node:
         while True:
             rank = Rank(launch.local_rank, in_world, self._slots[launch.local_rank], is_late)
             streams = open_streams()
-            pid = self._launcher.launch(launch, [*rank.their_fds(), *streams])
+            pid = self._launcher.launch(launch, [*rank.their_fds(self._salvage_fd), *streams])
             rank.close_their_fds()
             for fd in streams:
                 os.close(fd)

@@ -17,7 +17,7 @@ class TrackedRank:
         self.hello: Hello | None = None
         self.ready: Ready | None = None
         self.failure: Failed | End | None = None
-        self.has_trained = self.has_left_loop = False
+        self.has_trained = self.has_left_loop = self.has_salvaged = False
 
     @property
     def is_active(self) -> bool:
@@ -25,7 +25,7 @@ class TrackedRank:
 
     def remember(self, message: FromRank | ToRank) -> None:
         if isinstance(message, Hello):
-            self.hello = message
+            self.hello, self.has_salvaged = message, False
         elif isinstance(message, Ready):
             self.ready = message
         elif isinstance(message, Plan):

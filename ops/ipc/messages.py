@@ -86,10 +86,23 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     phase: int = 0
     # Where a new phase begins, if its Trainer or Guard has already trained in an earlier one.
     start: Position | None = None
+    # Before a restart, the rank can copy its state to the agent's memory.
+    salvages: bool = False
+    # It can store a batch that is skipped, for `outlast replay`.
+    saves_incidents: bool = True
     validates: bool = False
     ranking: Ranking | None = None
     # All settings, for display. Unlike `identity`, they may change when the run is resumed.
     settings: dict[str, str] = {}
+
+
+class Salvaged(Struct, frozen=True, kw_only=True):
+    """The label of a whole state that a rank copied to its agent's memory before it was restarted."""
+
+    position: Position
+    phase: int
+    skips: tuple[Span, ...]
+    splits: tuple[Split, ...]
 
 
 class Ready(Struct, frozen=True, tag=True, kw_only=True):
@@ -106,6 +119,8 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     splits: tuple[Split, ...] = ()
     # Training can continue from a position only if each of its shards is held by some rank.
     shard: Shard = Shard()
+    # A state that this rank could load from its node's memory.
+    salvaged: Salvaged | None = None
 
 
 class ComputeTime(Struct, frozen=True, array_like=True):
@@ -139,7 +154,7 @@ class RankEvent(Struct, frozen=True, tag=True):
 
 
 class Restored(Struct, frozen=True, tag=True):
-    """A checkpoint has been read and loaded."""
+    """A checkpoint, or a salvaged state, has been read and loaded."""
 
     step: int
     files_from_memory: int
@@ -189,6 +204,12 @@ class Crashed(Struct, frozen=True, tag=True, kw_only=True):
     exit_code: int | None
 
 
+class SalvageDone(Struct, frozen=True, tag=True):
+    """The rank has salvaged what it could, and may be killed."""
+
+    problem: str = ""
+
+
 class Plan(Struct, frozen=True, tag=True, kw_only=True):
     """What a rank is to do in one generation. First it gets the state, then it does `action`."""
 
@@ -204,6 +225,8 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     # A rank that lacks the position and is no receiver reads `checkpoint`, or makes the state of step 0.
     transfers: tuple[Transfer, ...] = ()
     checkpoint: CheckpointRef | None = None
+    # All ranks load the salvaged state that some of them have offered.
+    from_salvage: bool = False
     # Files of that checkpoint that are still in this node's memory: name -> (slot's path, extent).
     in_memory: dict[str, tuple[str, Extent]] = {}
     action: Literal["train", "validate", "sync", "save", "save_incident", "finish", "exit"]
@@ -250,6 +273,10 @@ class Uploaded(Struct, frozen=True, tag=True):
     frozen_digest: str
 
 
+class Salvage(Struct, frozen=True, tag=True):
+    """The rank is about to be killed for a restart. It replies with SalvageDone."""
+
+
 Report = StepDone | Recorded | RankEvent | Restored | SaveDelayed
-FromRank = Hello | Ready | Report | Share | Crashed
-ToRank = Plan | Regroup | RegroupSoon | SaveNow | Uploaded
+FromRank = Hello | Ready | Report | Share | Crashed | SalvageDone
+ToRank = Plan | Regroup | RegroupSoon | SaveNow | Uploaded | Salvage

@@ -75,7 +75,7 @@ class Adapter:
 
     def on_step_end(self, loss):
         self._workload.checked.append(("loss", loss))
-        self._session.end_step(*self._workload.agree(self._context, self._session.votes()))
+        self._session.end_step(*self._workload.agree(self._session, self._context))
 
     def on_error(self, error):
         self._session.fail(error)

@@ -1,7 +1,7 @@
 import pytest
 
-from outlast.daemon.health.cgroup import Cgroup
 from outlast.daemon.health.memory import MemoryMonitor
+from outlast.ops.cgroup import Cgroup
 
 
 @pytest.mark.parametrize(

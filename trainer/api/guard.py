@@ -108,10 +108,10 @@ class Guard(Loop[int]):
     def _run_steps(self) -> Iterator[int]:
         session = self._session
         while context := session.begin_step():
-            with self._workload.running(context):
+            with self._workload.running(session, context):
                 yield context.step
             try:
-                session.end_step(*self._workload.agree(context, session.votes()))
+                session.end_step(*self._workload.agree(session, context))
             except Exception as error:
                 session.fail(error)
 

@@ -14,7 +14,7 @@ from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Row, Span
 from ...storage.run.weights import ABOUT
 from ..common.seeding import Purpose, derive, keeping_generators, seed_all
-from ..core.session import StepContext
+from ..core.session import Session, StepContext
 from ..core.workload import Workload
 from ..data.batches import Batches
 from ..data.feed import Assignment, Feed, assignments
@@ -27,6 +27,7 @@ from ..logging.history import History
 from ..logging.publisher import Logger
 from ..runtime.link import Link
 from ..runtime.startup import run_seed
+from ..salvage.updates import before_first_update
 from ..state.hyperparameters import Hyperparameters
 from ..state.optimizers import all_parameters_of, is_optimizer, parameters_of
 from ..state.state import State
@@ -112,20 +113,22 @@ class GuardWorkload(Workload):
             yield Assignment(step, Span(cursor, cursor + 1), [], range(0))
 
     @contextlib.contextmanager
-    def running(self, context: StepContext) -> Iterator[None]:
+    def running(self, session: Session, context: StepContext) -> Iterator[None]:
         """Wraps the loop's body: seeds the step, and makes its data available."""
         self._link.progress.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
         step_seed = derive(self._seed, Purpose.MICRO_BATCH, context.work.batch.start)
         seed_all(derive(step_seed, Purpose.RANK, context.plan.rank), self.device)
         self._work, self._world_size = context.work, context.plan.world_size
         try:
-            yield
+            with before_first_update(self._optimizers.values(), session.begin_update):
+                yield
         finally:
             self._work, self._fetched = None, (0, None)
         self._has_warmed_up = True
 
-    def agree(self, context: StepContext, own: StepVotes) -> tuple[Row, StepVotes]:
+    def agree(self, session: Session, context: StepContext) -> tuple[Row, StepVotes]:
         """Returns the step's row and the combined votes. If any check failed, all ranks raise NotFinite."""
+        own = session.votes()
         for warning in self.state.check(context.step):
             if context.plan.rank == 0:
                 self._link.send(RankEvent("warning", context.step, {"message": warning}))
@@ -133,8 +136,7 @@ class GuardWorkload(Workload):
         numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
         flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
         marks = self._feed.take_marks() if self._feed else []
-        self._link.progress.show(Phase.EXCHANGING)
-        reports = context.group.gather(_Report(own, numbers, flawed, marks), _Report)
+        reports = session.exchange(_Report(own, numbers, flawed, marks), _Report)
         for rank, report in enumerate(reports):
             if report.flawed:
                 raise NotFinite(f"{report.flawed[0]} is not finite on rank {rank}", ())

@@ -31,7 +31,7 @@ def restore(state: State, plan: Plan, link: Link, shard_group: Group | None) -> 
     if shard_group and plan.rank:
         return
     link.send(Restored(plan.position.step, len(reader.files_from_memory)))
-    if state.has_own and (ranks := len(reader.manifest.rank_trees)) != plan.world_size:
+    if state.has_per_rank and (ranks := len(reader.manifest.rank_trees)) != plan.world_size:
         message = (
             f"PerRank state was saved by {ranks} ranks and is loaded by {plan.world_size}, each by its number"
         )

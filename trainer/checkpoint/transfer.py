@@ -11,14 +11,12 @@ from ...storage.checkpoint.hashes import bytes_of
 from ...storage.checkpoint.layout import Spec
 from ..distributed.exchange import BUCKET_BYTES
 from ..distributed.group import Group, as_tensor
-from ..state.state import State
 
 _ALONE_BYTES = 2 * 1024**2
 _Outline = tuple[bytes, dict[str, Spec]]
 
 
-def send_state(group: Group, state: State) -> None:
-    tree, tensors = state.encode()
+def send_state(group: Group, tree: bytes, tensors: dict[str, torch.Tensor]) -> None:
     outline = msgspec.msgpack.encode((tree, {name: codec.spec_of(item) for name, item in tensors.items()}))
     group.broadcast(torch.tensor([len(outline)], device=group.device), group.rank)
     group.broadcast(as_tensor(outline).to(group.device), group.rank)

@@ -15,6 +15,7 @@ from ..checkpoint.snapshot import Poisoned
 from ..distributed.group import CollectiveTimeout, PeerLost
 from ..features.recovery import Spike
 from ..runtime.link import Abandoned
+from ..salvage.salvager import SalvageLost
 from ..step.stepper import NotFinite
 
 
@@ -60,6 +61,8 @@ def outcome_of(error: Exception, attempt: Attempt) -> Outcome | None:
             return Outcome(done)
         case PeerLost():
             return Outcome(fault=fault("peer", f"a collective failed: {error}", rank=attempt.rank))
+        case SalvageLost():
+            return Outcome()
         case Damaged():
             return Outcome(fault=fault("damaged"))
         case NotFinite() if position:

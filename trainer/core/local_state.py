@@ -1,14 +1,19 @@
 """Tracks the position of a rank's training state, and brings the state to the position that a plan names."""
 
+import contextlib
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
-from ...ops.ipc.messages import Plan, Position, Ready, Shard
+from ...ops.ipc.messages import Plan, Position, RankEvent, Ready, Shard
 from ...ops.schema.stored import Scores, Span
 from ..checkpoint.restoring import restore, share_first_state
 from ..checkpoint.transfer import receive_state, send_state
 from ..data.feed import Assignment
 from ..distributed.group import Group
 from ..runtime.link import Link
+from ..salvage.restart_point import RestartPoint
+from ..salvage.salvager import Salvager
 from .workload import Workload
 
 
@@ -21,6 +26,24 @@ class LocalState:
         self._workload, self._link = workload, link
         # The last plan that this rank caught up with.
         self._followed: Plan | None = None
+        self._was_reloaded = False
+        # Kept only where a restart or a rewind could use one.
+        self.restart_point: RestartPoint | None = None
+        self.salvager: Salvager | None = None
+
+    @contextlib.contextmanager
+    def in_loop(self, restart_together: bool) -> Iterator[None]:
+        workload, link, state = self._workload, self._link, self._workload.state
+        fd = link.salvage_fd if restart_together and not state.is_sharded else None
+        self.restart_point = self.salvager = None
+        if fd is not None or workload.rewinds:
+            self.restart_point = RestartPoint(state, workload.device, fd is not None, self._warn_of_size)
+        if fd is None or not self.restart_point:
+            yield
+            return
+        self.salvager = Salvager(state, self.restart_point, link, fd)
+        with self.salvager.listening(workload.history.note_step):
+            yield
 
     def shard_group(self, group: Group) -> Group | None:
         """The group, if the ranks hold different shards and so must save, load and check together."""
@@ -29,30 +52,77 @@ class LocalState:
     def catch_up(self, plan: Plan, group: Group) -> None:
         """Loads or receives the plan's state. The old state stays usable until a transfer is complete."""
         state = self._workload.state
+        self._was_reloaded |= bool(plan.checkpoint or plan.from_salvage)
         is_receiver = any(plan.rank in transfer.receivers for transfer in plan.transfers)
-        if not is_receiver and (plan.checkpoint or self.position != plan.position):
+        if plan.from_salvage:
+            assert self.salvager
+            self._forget()
+            self.salvager.load(plan, group)
+        elif not is_receiver and (plan.checkpoint or self.position != plan.position):
             self._load(plan, self.shard_group(group))
         for transfer in plan.transfers:
             if plan.rank == transfer.source:
                 self.position, self._followed = plan.position, plan
-                send_state(group, state)
+                send_state(group, *state.encode())
             elif saved := receive_state(group, transfer.source, keep=plan.rank in transfer.receivers):
-                self.position = self.applied = None
+                self._forget()
                 state.load(saved)
         self.position, self._followed = plan.position, plan
+
+    def take_reloaded(self) -> bool:
+        """Whether a stored or salvaged state has replaced the rank's own since the last call."""
+        was_reloaded, self._was_reloaded = self._was_reloaded, False
+        return was_reloaded
+
+    def begin_training(self, plan: Plan, group: Group) -> None:
+        if self.restart_point:
+            self.restart_point.drop()
+            if self.salvager:
+                self.salvager.plan = plan
+            self.restart_point.start(plan.position, group)
 
     def invalidate(self) -> None:
         """Clears `position` before the state changes, so that an error's partial state is never used."""
         self.position = None
+        if self.restart_point:
+            self.restart_point.drop()
+
+    def keep(self, position: Position) -> None:
+        """Makes the present state the restart point."""
+        if self.restart_point:
+            self.restart_point.keep(position)
+        if self.salvager:
+            self.salvager.hold_if_wanted()
+
+    def rewind(self, group: Group | None) -> None:
+        """Undoes a step that failed before its update. With `group`, on all its ranks or on none."""
+        is_intact = bool(self.position and self.restart_point and self.restart_point.put_back())
+        if not all(group.gather(is_intact, bool) if group else [is_intact]):
+            self.invalidate()
 
     def mark_updated(self, plan: Plan, work: Assignment) -> Position:
-        made_in = (plan.term, plan.generation)
-        self.position = Position(plan.position.timeline, work.step, work.batch.end, made_in)
-        self.applied = work.batch
+        self.position, self.applied = position_after(plan, work), work.batch
         return self.position
+
+    def end_step(self) -> None:
+        """Call it on all ranks, after `mark_updated`."""
+        if self.restart_point and self.position and self._workload.defers_update:
+            self.keep(self.position)
+            self.restart_point.exchange_extra()
+        if self.salvager:
+            self.salvager.release()
+
+    def begin_step(self) -> None:
+        point = self.restart_point
+        if not self._workload.defers_update:
+            self.position = None
+        elif point and self.position and not point.is_intact():  # The loop's body has changed the weights.
+            self.keep(self.position)
 
     def mark_validated(self, plan: Plan, before: Position, scores: Scores) -> None:
         self.position = replace(before, made_in=(plan.term, plan.generation), validated=True, scores=scores)
+        if self.salvager and self.salvager.plan == plan:
+            self.keep(self.position)
 
     def poisoned(self, group: Group) -> list[str]:
         """The names of the tensors that are newly non-finite, in any shard."""
@@ -68,13 +138,27 @@ class LocalState:
             skips=plan.skips if plan else (),
             splits=plan.splits if plan else (),
             shard=self._workload.strategy.shard(plan.rank, plan.world_size) if plan else Shard(),
+            salvaged=self.salvager and self.salvager.offer,
         )
 
+    def _forget(self) -> None:
+        self.invalidate()
+        self.applied = None
+
+    def _warn_of_size(self, reason: str) -> None:
+        message = f"a fault will go back to the last checkpoint, not the last step, because {reason}"
+        if self._link.is_main:
+            self._link.send(RankEvent("warning", self._link.progress.step, {"message": message}))
+
     def _load(self, plan: Plan, shard_group: Group | None) -> None:
-        self.position = self.applied = None
+        self._forget()
         if plan.checkpoint:
             return restore(self._workload.state, plan, self._link, shard_group)
         if not plan.position.step:  # Else it goes on in a new phase, from the state that it has.
             self._workload.initialize()
         if shard_group:
             share_first_state(self._workload.state, shard_group)
+
+
+def position_after(plan: Plan, work: Assignment) -> Position:
+    return Position(plan.position.timeline, work.step, work.batch.end, (plan.term, plan.generation))

@@ -15,6 +15,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -39,7 +40,7 @@ from ..runtime.link import Link
 from ..runtime.startup import end_lazy_start, renew_default_group
 from ..step.stepper import ChangedInForward, NotFinite
 from .faults import Attempt, Outcome, outcome_of
-from .local_state import LocalState
+from .local_state import LocalState, position_after
 from .phases import note_finished, with_phase
 from .workload import Workload
 
@@ -53,6 +54,8 @@ class StepContext:
     # True for the first step under a plan. The state, the data position and the ranks may all have changed,
     # so a framework must rewind its counters and its loader to `work`.
     restored: bool
+    # True if, besides, the state was read from a checkpoint or from memory.
+    reloaded: bool
 
     @property
     def step(self) -> int:
@@ -92,24 +95,27 @@ class Session:
         self._attempted: Assignment | None = None
         # The step after which this rank has been asked to stop. A rollback may go back before it.
         self._stop_after: int | None = None
-        self._signals = contextlib.ExitStack()
+        self._in_loop = contextlib.ExitStack()
 
     def open(self, make_hello: Callable[[], Hello], target: Target) -> None:
         """Enters a training loop. Call `close` afterwards, even if this raises."""
         workload, link, strategy = self._workload, self._link, self._workload.strategy
         end_lazy_start()
         workload.state.enter_loop()
-        self._signals.enter_context(link.handling_signals())
+        self._in_loop.enter_context(link.handling_signals())
         # A replacement rank cannot rerun an earlier loop, or the script's own collectives, on its own.
         hello = with_phase(make_hello(), workload.state, self._local.position, link)
         needs_peers = self.plan is not None or hello.loop > 0 or default_group_was_used()
+        restart_together = needs_peers or not strategy.can_start_alone
+        link.can_abandon_step, link.phase = strategy.can_abandon_step, hello.phase
+        self._in_loop.enter_context(self._local.in_loop(restart_together))
         self._hello = hello = replace(
             hello,
-            restart_together=needs_peers or not strategy.can_start_alone,
+            restart_together=restart_together,
+            salvages=self._local.salvager is not None,
             can_abandon_step=strategy.can_abandon_step,
             shards=strategy.shards,
         )
-        link.can_abandon_step, link.phase = strategy.can_abandon_step, hello.phase
         link.send(hello)
         workload.history.settings = hello.identity | hello.settings
         drill = drill_channel()
@@ -140,8 +146,21 @@ class Session:
         is_busy = generation.saver.before_update(generation.work.step)
         return StepVotes(is_busy, link.save_is_requested, link.regroup_is_requested, self._stop_is_requested)
 
+    def exchange(self, value: Any, kind: Any) -> list[Any]:
+        """All-gathers the step's report: before `begin_update` if the workload defers that, else after."""
+        generation, point = self._generation, self._local.restart_point
+        assert generation and generation.work
+        self._link.progress.show(Phase.EXCHANGING)
+        if not point:
+            return generation.group.gather(value, kind)
+        if not self._workload.defers_update:
+            self._local.keep(position_after(generation.plan, generation.work))
+        return point.exchange(value, kind, is_after_keep=not self._workload.defers_update)
+
     def begin_update(self) -> None:
-        """For a workload that defers its update. Until this call, a fault leaves the state usable."""
+        """Until this call, a fault leaves the state of the last step usable."""
+        if self._local.restart_point and not self._workload.defers_update:
+            self._local.restart_point.exchange_extra(is_after_keep=False)
         self._local.invalidate()
 
     def end_step(
@@ -157,6 +176,7 @@ class Session:
         recorded, stall_s = workload.history.add(row), saver.take_stall_s()
         if plan.rank == 0:
             link.send(StepDone(position.step, recorded, compute_times, stall_s))
+        self._local.end_step()
         self._snapshotter.prepare(plan)
         figures = self._validate(generation) if workload.is_validation_due(position, plan.skips) else None
         saver.after_step(self._position, votes)
@@ -169,6 +189,8 @@ class Session:
         """Reports a fault that the next `begin_step` recovers from, or raises the error again."""
         local, workload, progress, plan = self._local, self._workload, self._link.progress, self.plan
         assert plan
+        if workload.rewinds:
+            local.rewind(self._group if isinstance(error, NotFinite) else None)
         # A pass that is cut short leaves DDP and FSDP2 in a state that gives wrong gradients later.
         is_in_pass = progress.phase in (Phase.WARMING_UP, Phase.COMPUTING)
         attempt = Attempt(
@@ -186,16 +208,19 @@ class Session:
         poisoned = local.poisoned(self._group) if is_suspect and self._group else None
         if not (outcome := outcome_of(Poisoned(poisoned) if poisoned else error, attempt)):
             raise error
-        if not outcome.keeps_state:
+        if not outcome.keeps_state or (outcome.fault and outcome.fault.kind == "poisoned"):
             local.invalidate()
         self._has_failed = True
         self._end_generation(outcome)
 
     def close(self, error: BaseException | None) -> None:
         """Leaves the loop. `error` is what ended it, unless it ran to its end."""
+        was_in_plan = self._generation is not None
         self._drop_generation()
         self._ready = None
-        self._signals.close()
+        if error and was_in_plan and self._local.salvager:
+            self._local.salvager.salvage()
+        self._in_loop.close()
         if error:
             self._link.progress.show_left_loop()
         else:
@@ -258,6 +283,7 @@ class Session:
         elif is_training:
             generation.saver.save_if_owed(position)
             generation.assignments = workload.assignments(plan, self._target)
+            self._local.begin_training(plan, generation.group)
             return
         elif plan.action != "sync":
             incident = workload.describe_incident(plan) if plan.action == "save_incident" else None
@@ -300,9 +326,8 @@ class Session:
         generation.saver.before_step()
         restored = generation.work is None
         generation.work = self._attempted = work
-        if not workload.defers_update:
-            self._local.invalidate()
-        return StepContext(work, plan, group, restored)
+        self._local.begin_step()
+        return StepContext(work, plan, group, restored, self._local.take_reloaded())
 
     def _validate(self, generation: _Generation) -> dict[str, float]:
         before, plan = self._position, generation.plan

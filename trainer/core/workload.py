@@ -26,6 +26,8 @@ class Workload(ABC):
     strategy: Strategy
     # True if a step changes no state before it calls `Session.begin_update`.
     defers_update = False
+    # True if its passes do change generators and buffers meanwhile, which a fault must then turn back.
+    rewinds = False
     # A warning for the main rank to report once.
     warning: str | None = None
 

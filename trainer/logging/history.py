@@ -55,6 +55,12 @@ class History:
         self._publish(row)
         return row
 
+    def note_step(self, step: int) -> None:
+        """Gives a step a row, if its rank is stopped before the ranks have combined their metrics."""
+        if step and not (self._rows and self._rows[-1]["step"] == step):
+            total_s = self._rows[-1]["total_seconds"] if self._rows else 0
+            self._rows.append({"step": step, "total_seconds": total_s})
+
     def amend(self, step: int, figures: Mapping[str, Any]) -> None:
         if not self._rows:
             self._rows.append({"step": step, "total_seconds": 0})

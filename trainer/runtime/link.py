@@ -8,7 +8,7 @@ import signal
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...ops import system
 from ...ops.errors import OutlastError
@@ -21,6 +21,8 @@ from ...ops.ipc.messages import (
     Ready,
     Regroup,
     RegroupSoon,
+    Salvage,
+    SalvageDone,
     SaveNow,
     Share,
     ToRank,
@@ -39,6 +41,10 @@ class Link(ABC):
     def __init__(self, progress: RankProgress, slot_fd: int, url: str, run_id: str) -> None:
         self.progress, self.slot_fd = progress, slot_fd
         self.url, self.run_id = url, run_id
+        # The node's memory for a salvaged state. None where no restart can follow.
+        self.salvage_fd: int | None = None
+        # Called on another thread. It sends SalvageDone.
+        self.on_salvage: Callable[[], None] | None = None
         self.slot_is_free = system.new_event()
         self.snapshot_time = -math.inf
         # Non-zero once the run is stopping.
@@ -126,6 +132,10 @@ class Link(ABC):
                 self.regroup_is_requested = True
             case SaveNow():
                 self._save_requested_after = message.last_step
+            case Salvage() if salvage := self.on_salvage:
+                salvage()
+            case Salvage():
+                self.send(SalvageDone())
             case Uploaded():
                 self.frozen_digest = message.frozen_digest
                 self.slot_is_free.set()
@@ -162,7 +172,7 @@ class AgentLink(Link):
             os.environ[RUN_URL_VARIABLE],
             os.environ[RUN_ID_VARIABLE],
         )
-        self._agent_channel = agent_channel
+        self._agent_channel, self.salvage_fd = agent_channel, agent_channel.salvage_fd
         self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="outlast-link", daemon=True).start()
 

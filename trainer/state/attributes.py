@@ -104,6 +104,9 @@ class Watch:
             self._index()
         return bool(suspects)
 
+    def may_have_changed(self) -> bool:
+        return bool(self._suspects(thorough=False))
+
     def changes(self, thorough: bool = False) -> Changes:
         """The values are the live ones."""
         found = [(record, record.changed(thorough)) for record in self._suspects(thorough)]

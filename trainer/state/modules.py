@@ -70,12 +70,12 @@ class ModuleState(Weights):
         self._note_shapes(state)
         return state | self._objects.describe(_other_than_tensors(state))
 
-    def attributes(self) -> dict[str, tuple[Any, ...]]:
+    def attributes(self, thorough: bool = True) -> dict[str, tuple[Any, ...]]:
         """What the state_dict omits, and which of its tensors have appeared or been replaced."""
         if not (watch := self._watch):
             return {}
         changed = self._past.changed
-        for name, change in watch.changes(thorough=True).items():
+        for name, change in watch.changes(thorough).items():
             changed[name] = changed.get(name, True) and change.is_in_place
         found = {name: change for name in sorted(changed) if (change := watch.current(name))}
         for name, change in found.items():
@@ -86,11 +86,11 @@ class ModuleState(Weights):
             found[name] = Change(Kind.GENERATOR.value, state_of_generator(generator), True, True)
         return {name: tuple(change) for name, change in found.items()}
 
-    def attributes_of_rank(self) -> dict[str, tuple[Any, ...]]:
+    def attributes_of_rank(self, thorough: bool = True) -> dict[str, tuple[Any, ...]]:
         """Those that no wrapper keeps alike on all ranks. DDP does so for the buffers that it began with."""
         return {
             name: change
-            for name, change in self.attributes().items()
+            for name, change in self.attributes(thorough).items()
             if change[0] not in IN_STATE_DICT or (change[0] == Kind.BUFFER and name in self._past.shapes)
         }
 

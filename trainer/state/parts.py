@@ -15,8 +15,9 @@ from .optimizers import family_of, is_optimizer
 class Stateful:
     """Any object with the two methods. `elsewhere` are the modules and optimizers that are saved apart."""
 
-    def __init__(self, name: str, item: Any, elsewhere: Mapping[str, Any]) -> None:
-        self.item, self.is_custom = item, not is_torchs(item)
+    def __init__(self, name: str, item: Any, elsewhere: Mapping[str, Any], is_checked: bool = True) -> None:
+        self.item, self.is_checked = item, is_checked
+        self.is_custom = is_checked and not is_torchs(item)
         self._objects = Objects(name, item.state_dict(), lambda: {**elsewhere, "self": item})
 
     def state_dict(self) -> Any:
@@ -26,6 +27,24 @@ class Stateful:
         state = self._objects.revive(saved)
         with keeping_groups(family_of(self.item)):
             self.item.load_state_dict(state)
+
+
+class InPlaceDict:
+    """Loads into the script's own dict, so that its references to it stay valid."""
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self._values = values
+
+    def state_dict(self) -> dict[Any, Any]:
+        return dict(self._values)
+
+    def load_state_dict(self, saved: dict[Any, Any]) -> None:
+        self._values.clear()
+        self._values.update(saved)
+
+
+def is_plain_dict(item: Any) -> bool:
+    return isinstance(item, dict) and not hasattr(item, "load_state_dict")
 
 
 class GeneratorState:
@@ -47,7 +66,9 @@ def require_saveable(name: Any, item: Any) -> None:
     if isinstance(item, torch.nn.Module):
         refuse_unsupported(item)
     has_methods = hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
-    if not (
-        isinstance(name, str) and (has_methods or is_optimizer(item) or isinstance(item, torch.Generator))
-    ):
-        raise UsageError(f"{name!r} cannot be saved: it needs state_dict() and load_state_dict().")
+    is_known = is_optimizer(item) or is_plain_dict(item) or isinstance(item, torch.Generator)
+    if not (isinstance(name, str) and (has_methods or is_known)):
+        raise UsageError(
+            f"{name!r} cannot be saved: it needs state_dict() and load_state_dict().\n"
+            'Keep a plain value in a dict, such as {"loss": 0.3}.'
+        )

@@ -20,7 +20,7 @@ from ..distributed.wrappers import reshard
 from .modules import ModuleState
 from .optimizer_state import OptimizerState
 from .optimizers import all_parameters_of, is_optimizer, is_sharding, parameters_of
-from .parts import GeneratorState, Stateful, require_saveable, saved_apart
+from .parts import GeneratorState, InPlaceDict, Stateful, is_plain_dict, require_saveable, saved_apart
 from .trainable import Trainable
 from .weights import Weights
 
@@ -61,6 +61,15 @@ class Builtin:
     item: Any
 
 
+@dataclass(frozen=True)
+class OfFirstRank:
+    """Marks a framework's object whose state may differ by rank, or be infinite. Rank 0's is saved."""
+
+    item: Any
+    # False if its state_dict() may be slow, or do more than its name says. It is then called only to save.
+    is_checked: bool = True
+
+
 class _Flaw(IntEnum):
     NONE = 0
     INFINITY = 1
@@ -70,13 +79,20 @@ class _Flaw(IntEnum):
 class State:
     """`parts` are the training objects. `extras` are Outlast's own, and a checkpoint may lack them.
 
-    If `modules_differ`, the ranks do not keep their modules' buffers and attributes alike.
+    If `modules_differ`, the ranks do not keep their modules' buffers and attributes alike. `own_extras` are
+    extras that differ by rank. Their state_dict is quick to make, and maps names to bytes.
     """
 
     def __init__(
-        self, parts: Mapping[str, Any], extras: Mapping[str, Any], modules_differ: bool = True
+        self,
+        parts: Mapping[str, Any],
+        extras: Mapping[str, Any],
+        modules_differ: bool = True,
+        own_extras: Mapping[str, Any] | None = None,
     ) -> None:
         self._extras, self._modules_differ = dict(extras), modules_differ
+        self.own_extras = dict(own_extras or {})
+        self._of_first_rank = tuple(f"{n}/" for n, item in parts.items() if isinstance(item, OfFirstRank))
         self._may_have_own_attributes = modules_differ
         # By path. That of an object in a Named has a slash.
         self._parts: dict[str, Any] = {}
@@ -104,7 +120,37 @@ class State:
     @property
     def has_own(self) -> bool:
         """Whether each rank may have state of its own to save or to load."""
-        return bool(self._own) or self._may_have_own_attributes
+        return bool(self._own or self.own_extras) or self._may_have_own_attributes
+
+    @property
+    def has_per_rank(self) -> bool:
+        """Whether the script has marked any of its state as PerRank."""
+        return bool(self._own)
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(map(is_sharded, self.parameters())) or any(map(is_sharding, self.optimizers))
+
+    @property
+    def differs_by_rank(self) -> bool:
+        return bool(self._own or self.own_extras) or self._modules_differ
+
+    @property
+    def modules(self) -> dict[str, ModuleState]:
+        return self._all_modules
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return [part.optimizer for part in self._optimizers.values()]
+
+    @property
+    def other_parts(self) -> dict[str, Any]:
+        """The script's objects other than modules and optimizers. A step may change them at any time."""
+        return {
+            name: part
+            for name, part in self._all().items()
+            if isinstance(part, GeneratorState) or (isinstance(part, Stateful) and part.is_checked)
+        }
 
     def enter_loop(self) -> None:
         for part in (*self._all_modules.values(), *self._optimizers.values()):
@@ -157,16 +203,23 @@ class State:
         self._unchecked = [
             name
             for name in tensors
-            if name.startswith(f"{_ATTRIBUTES}/") or name in buffers or name.rpartition("/")[0] in buffers
+            if name.startswith((f"{_ATTRIBUTES}/", *self._of_first_rank))
+            or name in buffers
+            or name.rpartition("/")[0] in buffers
         ]
         return tree, tensors
 
     def encode_own(self, rank: int) -> tuple[bytes, dict[str, torch.Tensor]]:
+        extras = {name: part.state_dict() for name, part in self.own_extras.items()}
+        return codec.encode(self.own_states(with_attributes=rank > 0) | extras, f"{ABOUT}/rank-{rank}")
+
+    def own_states(self, with_attributes: bool, thorough: bool = True) -> dict[str, Any]:
+        """This rank's PerRank state, and the attributes of its modules that no wrapper keeps alike."""
         states = {name: part.state_dict() for name, part in self._own.items()} | self._beyond(self._own)
-        if rank and self._modules_differ:
-            shared = {name: part.attributes_of_rank() for name, part in self._modules.items()}
+        if with_attributes and self._modules_differ:
+            shared = {name: part.attributes_of_rank(thorough) for name, part in self._modules.items()}
             states[_ATTRIBUTES] = states.get(_ATTRIBUTES, {}) | shared
-        return codec.encode(states, f"{ABOUT}/rank-{rank}")
+        return states
 
     def frozen_names(self) -> list[str]:
         return [f"{part}/{name}" for part, of in self._modules.items() for name in of.parameter_names(False)]
@@ -191,6 +244,7 @@ class State:
             name
             for name, tensor in (self._tensors() if tensors is None else tensors).items()
             if f"{_ATTRIBUTES}/" not in name
+            and not name.startswith(self._of_first_rank)
             and _flaw(tensor) > self._allowed_flaws.get(_without_rank(name), _Flaw.NONE)
         ]
 
@@ -222,7 +276,7 @@ class State:
         # Only a checkpoint with attributes says anything about other ranks. The next step may change that.
         self._may_have_own_attributes = self._modules_differ and bool(attributes)
         of_rank = (own or {}).get(_ATTRIBUTES, {})
-        if own and own.keys() - {_ATTRIBUTES}:
+        if own and own.keys() - {_ATTRIBUTES, *self.own_extras}:
             states, parts = states | own, parts | self._own
         if missing := parts.keys() - states.keys():
             names = sorted(name.rpartition("/")[2] for name in missing)
@@ -241,6 +295,8 @@ class State:
             self._load_parameters(tree.get(_PARAMETERS, {}))
         for name, part in self._extras.items():
             part.load_state_dict(saved.get(name))
+        for name, part in self.own_extras.items():
+            part.load_state_dict((own or {}).get(name))
 
     def _add(self, parts: Mapping[str, Any]) -> None:
         items = {}
@@ -251,7 +307,8 @@ class State:
                 else {name: item}
             )
         bare = {
-            name: item.item if isinstance(item, PerRank | Stepped) else item for name, item in items.items()
+            name: item.item if isinstance(item, PerRank | Stepped | OfFirstRank) else item
+            for name, item in items.items()
         }
         elsewhere = saved_apart(bare)
         for name, given in items.items():
@@ -267,7 +324,10 @@ class State:
             elif isinstance(item, torch.Generator):
                 part = GeneratorState(item)
             else:
-                part = Stateful(name, item, elsewhere)
+                is_checked = not isinstance(given, OfFirstRank) or given.is_checked
+                part = Stateful(
+                    name, InPlaceDict(item) if is_plain_dict(item) else item, elsewhere, is_checked
+                )
             (self._own if isinstance(given, PerRank) or is_sharding(item) else self._parts)[name] = part
 
     def _all(self) -> dict[str, Any]:

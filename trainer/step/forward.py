@@ -9,6 +9,7 @@ import torch
 
 from ...storage.checkpoint import codec
 from ...storage.checkpoint.forms import compact, is_dense
+from ..common.tensors import have_same_bits
 from ..common.torch_private import has_own_state_dict
 from ..state.attributes import IN_STATE_DICT, Change, Changes, Kind, Watch
 from ..state.generators import generators_in, set_generator, state_of_generator
@@ -96,21 +97,39 @@ class ForwardState:
     @contextlib.contextmanager
     def attempt(self) -> Iterator[Effects]:
         """Fills in the effects of the passes inside it, and leaves the model as it found it."""
-        self._attempts += 1
-        self._refresh()
-        self._before = self._copy_buffers()
+        self.remember()
         self._effects = effects = Effects(self._before)
-        extra = {prefix: self._extra_state(prefix) for prefix in self._extra}
-        generators = self._generator_states()
         try:
             yield effects
             effects.generators = self._generator_states()
-            effects.extra = {p: now for p, was in extra.items() if (now := self._extra_state(p)) != was}
+            effects.extra = {
+                prefix: now
+                for prefix, was in self._extra_before.items()
+                if (now := self._extra_state(prefix)) != was
+            }
         finally:
             effects.carried = _frozen(self._carried.changes(self._is_thorough))
-            self._carried.undo(effects.carried)
-            self._set_extra_states(extra)
-            self._set_generators(generators)
+            self._put_back_carried(effects.carried)
+
+    def remember(self) -> bool:
+        """Takes the present as the state to turn back to. False if no attribute has changed meanwhile."""
+        self._attempts += 1
+        has_changed = self._refresh()
+        self._before, self._generators_before = self._copy_buffers(), self._generator_states()
+        self._extra_before = {prefix: self._extra_state(prefix) for prefix in self._extra}
+        return has_changed or bool(self._generators)
+
+    def may_have_changed(self) -> bool:
+        """Whether an attribute may differ from what was remembered."""
+        return bool(self._generators) or self._first.may_have_changed() or self._carried.may_have_changed()
+
+    def put_back(self) -> None:
+        self._first.undo(self._first.changes(thorough=True))
+        self._assign_buffers(self._before)
+        self._put_back_carried(self._carried.changes(thorough=True))
+
+    def has_remembered_buffers(self) -> bool:
+        return all(map(have_same_bits, map(compact, self._buffers), self._before))
 
     def end_pass(self, keep: bool) -> None:
         """Turns the model back to the step's start. With `keep`, this pass's changes become the step's."""
@@ -151,10 +170,15 @@ class ForwardState:
     def _is_thorough(self) -> bool:
         return self._attempts <= _THOROUGH_ATTEMPTS
 
-    def _refresh(self) -> None:
-        if self._first.refresh(self._is_thorough):
+    def _refresh(self) -> bool:
+        if has_changed := self._first.refresh(self._is_thorough):
             self._buffers = self._first.held()
-        self._carried.refresh(self._is_thorough)
+        return self._carried.refresh(self._is_thorough) or has_changed
+
+    def _put_back_carried(self, changes: Changes) -> None:
+        self._carried.undo(changes)
+        self._set_extra_states(self._extra_before)
+        self._set_generators(self._generators_before)
 
     def _copy_buffers(self) -> list[torch.Tensor]:
         return [compact(buffer).detach().clone() for buffer in self._buffers]

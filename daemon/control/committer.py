@@ -68,7 +68,9 @@ class Committer:
         if not run_state.commit(ref, share.position, share.incident):
             return self._remove(folder)
         self._flush_journal()
-        if ref not in (*self._run.confirmed.checkpoints, *self._run.confirmed.incidents):
+        # By folder, because the record's copy of the reference may be marked as permanent.
+        confirmed = self._run.confirmed
+        if folder not in {each.folder for each in (*confirmed.checkpoints, *confirmed.incidents)}:
             return  # A rollback has abandoned it while the journal was being written.
         url, seconds = store.url_of(folder), round(system.now() - commit.started, 3)
         run_state.goodput.uploaded(sum(entry.size for entry in commit.files.values()), seconds)

@@ -97,6 +97,7 @@ def test_retention_keeps_the_last_k_and_every_mth(node):
     job.open_gate(1)
     job.finish()
     committed = [event["step"] for event in job.events("checkpoint")]
+    assert committed == list(range(0, 41, 4))
     for_good = {min(step for step in committed if step >= multiple) for multiple in (12, 24, 36)}
     assert list(folders(node.url)) == sorted(for_good | set(committed[-2:]))
     assert set((node.url / "checkpoints").iterdir()) == set(folders(node.url).values())

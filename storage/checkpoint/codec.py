@@ -5,10 +5,12 @@ JSON's native types are stored as they are. Any other value is an object with on
 
 import base64
 import collections
+import datetime
 import decimal
 import fractions
 import math
 import pathlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +53,11 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _TEXTS: dict[str, Any] = {"complex_number": complex, "decimal": decimal.Decimal, "path": pathlib.PosixPath}
 _RANGES: dict[str, Any] = {"range": range, "slice": slice}
 _OTHER_NAMES = {kind: name for name, kind in (_TEXTS | _RANGES).items()}
+_TIMES: dict[str, Any] = {"date": datetime.date, "datetime": datetime.datetime}
+_CONSTANTS = (torch.layout, torch.memory_format, torch.qscheme)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Byte strings, strings, dates and durations, which torch has no dtype for.
+_RAW_KINDS = "SUMm"
 # These pack several values into a byte, and torch cannot build them from their bits.
 _PACKED = (torch.quint4x2, torch.quint2x4)
 
@@ -97,8 +104,10 @@ class _Encoder:
             return [inner(item, number) for number, item in enumerate(items)]
 
         kind = type(value)
-        if value is None or kind in (bool, str):
+        if value is None or kind is bool:
             return value
+        if kind is str:
+            return value if _is_unicode(value) else {"text": inner(value.encode(errors="surrogatepass"), 0)}
         if kind is int:
             return value if abs(value) < 2**63 else {"int": hex(value)}
         if kind is float:
@@ -126,9 +135,21 @@ class _Encoder:
             return {name: str(value) if name in _TEXTS else each((value.start, value.stop, value.step))}
         if isinstance(value, torch.dtype | torch.device):
             return {kind.__name__: str(value).removeprefix("torch.")}
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            array = self._tensor(torch.from_numpy(np.array(value, order="C")), path)
-            return {"array" if isinstance(value, np.ndarray) else "scalar": array}
+        if kind in _CONSTANTS:
+            return {"constant": str(value).removeprefix("torch.")}
+        if kind is datetime.timedelta:
+            return {"timedelta": [value.days, value.seconds, value.microseconds]}
+        if kind in _TIMES.values() and type(getattr(value, "tzinfo", None)) in (
+            type(None),
+            datetime.timezone,
+        ):
+            return {kind.__name__: value.isoformat()}
+        if isinstance(value, np.ma.MaskedArray):
+            return {"masked": [inner(value.data, "data"), inner(np.ma.getmaskarray(value), "mask")]}
+        if kind is np.matrix:
+            return {"matrix": self._array(value, path)}
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array(value, path)
         if isinstance(value, Mapping):
             pairs = [[inner(key, "key"), inner(item, key)] for key, item in value.items()]
             if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():  # type: ignore
@@ -136,6 +157,19 @@ class _Encoder:
             if kind in _MAPPINGS.values():
                 return {next(name for name, known in _MAPPINGS.items() if known is kind): pairs}
         raise _cannot_save(path, f"a {kind.__qualname__}")
+
+    def _array(self, value: np.ndarray | np.generic, path: str) -> Any:
+        array, is_scalar = np.array(value, order="C"), isinstance(value, np.generic)
+        dtype = array.dtype
+        # A long double has padding, which would differ from rank to rank.
+        if dtype.kind not in f"biufc{_RAW_KINDS}" or dtype.char in "gG":
+            raise _cannot_save(path, f"a numpy array of {dtype}")
+        if dtype.kind in _RAW_KINDS or not dtype.isnative:
+            # A scalar goes in the tree, because a reader first decodes tensors that it has yet to fill.
+            bits = array.reshape(-1).view(np.uint8)
+            data = bits.tolist() if is_scalar else self._tensor(torch.from_numpy(bits), path)
+            return {"raw": [dtype.str, list(array.shape), data]}
+        return {"scalar" if is_scalar else "array": self._tensor(torch.from_numpy(array), path)}
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
         if id(tensor) in self._parameters:  # Tied weights are stored once.
@@ -170,10 +204,16 @@ class _Encoder:
         plain = torch.view_as_real(plain) if tensor.is_complex() else plain
         if plain.dtype not in _DTYPE_NAMES:
             return self._form(as_bits(plain), path)
+        path = path if _is_unicode(path) else ascii(path)
         while path in self.tensors or path == "__metadata__":
             path += "~"
         self.tensors[path] = plain
         return {"complex" if tensor.is_complex() else "tensor": path}
+
+
+def _is_unicode(text: str) -> bool:
+    """False for a file's name that is not UTF-8, which Python decodes to lone surrogates. JSON has none."""
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -212,6 +252,8 @@ def decode(tree: bytes, tensor_named: Callable[[str], torch.Tensor], only: str |
             return _TEXTS[tag](body)
         if tag in _RANGES:
             return _RANGES[tag](*value_of(body))
+        if tag in _TIMES:
+            return _TIMES[tag].fromisoformat(body)
         match tag:
             case "tensor":
                 return tensor_named(body)
@@ -229,6 +271,20 @@ def decode(tree: bytes, tensor_named: Callable[[str], torch.Tensor], only: str |
                 return value_of(body).numpy()
             case "scalar":
                 return value_of(body).numpy()[()]
+            case "raw" if (raw := np.dtype(str(body[0]))).kind in f"iufc{_RAW_KINDS}":
+                if isinstance(body[2], list):
+                    return np.frombuffer(bytes(body[2]), raw)[0]
+                return value_of(body[2]).numpy().view(raw).reshape(body[1])
+            case "masked":
+                return np.ma.MaskedArray(value_of(body[0]), value_of(body[1]))
+            case "matrix":
+                return value_of(body).view(np.matrix)
+            case "text":
+                return value_of(body).decode(errors="surrogatepass")
+            case "timedelta":
+                return datetime.timedelta(*body)
+            case "constant" if isinstance(constant := vars(torch).get(body), _CONSTANTS):
+                return constant
             case "int":
                 return int(body, 16)
             case "float":

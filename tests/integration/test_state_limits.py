@@ -2,11 +2,14 @@
 
 import collections
 import copy
+import datetime
 import decimal
 import fractions
+import os
 import pathlib
 import threading
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -81,6 +84,20 @@ def test_further_plain_values_come_back_as_they_were():
     values = [1j, range(1, 9, 2), slice(2), bytearray(b"a"), fractions.Fraction(1, 3), decimal.Decimal("0.1")]
     values.append(pathlib.Path("a/b"))
     assert repr(codec.unpack(codec.pack(values))) == repr(values)
+
+
+def test_dates_names_of_files_and_odd_arrays_are_resumed(tmp_path):
+    name, day = os.fsdecode(b"caf\xe9.png"), datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.UTC)
+    values = [{name: torch.ones(1)}, day, day.date(), datetime.timedelta(1, 2, 3), torch.channels_last]
+    values += [np.array([["cat"], ["lynx"]]), np.str_("cat"), np.datetime64("2020-01"), np.ones(2, ">f4")]
+    values += [np.ma.array([1, 2], mask=[False, True]), np.eye(2).view(np.matrix), np.array([], "S2")]
+    saved, resumed = Late(), Late()
+    saved.value = values
+    for late in (saved, resumed):
+        collections.deque(Guard({"late": late}, run_url=tmp_path).steps(1))
+    assert repr(resumed.value) == repr(values)
+    with pytest.raises(OutlastError, match="cannot save wide: it is a numpy array of float128"):
+        codec.encode({"wide": np.ones(1, np.longdouble)})
 
 
 def test_a_sparse_tensor_that_points_outside_itself_is_not_loaded(tmp_path):
@@ -310,6 +327,21 @@ def test_flags_that_stand_for_a_helper_or_a_hook_are_left_alone(tmp_path):
     assert_same_weights(run("parts", 4), run("whole", 4))
     (warning,) = warnings_of(tmp_path / "whole")
     assert warning.startswith("0.is_built changes during training and is not saved, because 0.noise")
+
+
+@pytest.mark.parametrize("queue", [[0] * 1023, [0] * 2000, collections.deque([0] * 2000, 2000)], ids=len)
+def test_a_container_too_long_to_follow_is_warned_of_once_it_changes(tmp_path, queue):
+    class Queued(Layer):
+        def build(self):
+            self.queue, self.table = queue, list(range(2000))
+
+        def bend(self, x):
+            self.queue.append(x.mean().item())
+            return x
+
+    trainer_of(tmp_path, Queued(), micro_size=8).fit(4)
+    (warning,) = warnings_of(tmp_path)
+    assert warning.startswith("queue changes during training and is not saved, because it has over 1024")
 
 
 def test_a_tensor_too_large_to_copy_may_be_read_but_not_written(tmp_path, monkeypatch):

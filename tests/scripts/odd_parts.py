@@ -154,6 +154,37 @@ class Tally:
 Pair = collections.namedtuple("Pair", "low high")
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+@listed_in(LAYERS)
+class NestedHelpers(Layer):
+    def build(self):
+        self.meters, self.slotted = {"all": [Meter(), Meter()]}, Slotted()
+        self.meters["all"][0].inner = Meter()
+
+    def bend(self, x):
+        first, second = self.meters["all"]
+        first.inner.count += 1
+        second.total += mean(x)
+        self.slotted.count += 2
+        return x / self.slotted.count - second.total / first.inner.count
+
+
+@listed_in(LAYERS)
+class TypedAttributes(Layer):
+    def build(self):
+        self.phase, self.pair, self.left = Phase.EARLY, Pair(1, torch.zeros(4)), np.ma.array(np.arange(99.0))
+
+    def bend(self, x):
+        x = x * self.phase.value + self.pair.high / self.pair.low + float(self.left.mean()) / 50
+        self.left[self.pair.low] = np.ma.masked
+        self.phase, self.pair = Phase.LATE, Pair(self.pair.low + 1, mean(x))
+        return x
+
+
 @listed_in(LAYERS)
 class ExtraState(Layer):
     def build(self):

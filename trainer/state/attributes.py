@@ -1,9 +1,9 @@
 """Finds, undoes and repeats the changes that training makes to a model's attributes and buffers."""
 
+import enum
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -14,21 +14,25 @@ from ...ops.quantities import format_size
 from ...storage.checkpoint.forms import is_dense
 from ...storage.checkpoint.shards import is_sharded
 from ..common import torch_private as private
-from .objects import holds_attributes
+from .helpers import fields_of, helpers_in
+from .objects import Objects
 from .watchers import (
     MAX_COPIED_BYTES,
     MAX_ITEMS,
     CannotUndo,
+    EndsWatcher,
     OutlineWatcher,
     Watcher,
     copied,
+    is_named_tuple,
+    is_too_long,
     parts_of,
     watchers_of,
     write_into,
 )
 
 
-class Kind(StrEnum):
+class Kind(enum.StrEnum):
     """How a module holds a value. The values are stored in checkpoints."""
 
     ATTRIBUTE = "attribute"
@@ -84,8 +88,12 @@ class Watch:
         for prefix, (owner, helper) in self._helpers().items():
             if Kind.ATTRIBUTE in kinds_of(helper if hasattr(helper, "state_dict") else owner):
                 self._records[prefix] = _Record(self, prefix, helper, [Kind.ATTRIBUTE])
-        # A scripted module's tables have no live views.
-        self._scripted = [r for r in self._records.values() if isinstance(r.module, torch.jit.ScriptModule)]
+        # The tables of a scripted module, or of an object with slots, have no live views.
+        self._viewless = [
+            record
+            for record in self._records.values()
+            if not all(isinstance(table, dict) for table in record.tables())
+        ]
         self._index()
 
     def take_warnings(self) -> list[str]:
@@ -131,6 +139,8 @@ class Watch:
             record, own = self._find(name)
             was, live = record.lookup(own)
             new = copied(value, torch.device("cpu") if is_on_cpu else device)
+            if kind == Kind.ATTRIBUTE and not isinstance(new, torch.Tensor):
+                new = Objects(name, None, dict).revive(new)
             if is_in_place and was == kind and write_into(live, new):
                 continue
             if kind == Kind.PARAMETER and new is not None:
@@ -155,14 +165,14 @@ class Watch:
         return (tensor.requires_grad and tensor.is_leaf) or _memory_of(tensor) in self._weights
 
     def _helpers(self) -> dict[str, tuple[torch.nn.Module, Any]]:
-        """The objects in attributes that hold only plain values, such as running statistics."""
+        """By prefix, each with the module that holds it."""
         found: dict[int, tuple[str, tuple[torch.nn.Module, Any]]] = {}
         for prefix, module in self._modules.items():
             for name, value in vars(module).items():
-                if name in private.MODULE_INTERNALS or id(value) in found or not holds_attributes(value):
+                if name in private.MODULE_INTERNALS or type(value) in _SCALARS or id(value) in found:
                     continue
-                if getattr(value, "__dict__", None) and parts_of(vars(value), self.is_weight) is not None:
-                    found[id(value)] = f"{prefix}{name}.", (module, value)
+                for path, helper in helpers_in(prefix + name, value, self.is_weight).items():
+                    found.setdefault(id(helper), (path, (module, helper)))
         return dict(found.values())
 
     def _find(self, name: str) -> tuple["_Record", str]:
@@ -171,6 +181,7 @@ class Watch:
 
     def _index(self) -> None:
         self._watching = [record for record in self._records.values() if record.watchers]
+        self._with_long = [record for record in self._records.values() if record.long]
         tables = [table for r in self._records.values() for table in r.tables() if isinstance(table, dict)]
         # `==` is several times faster than comparing identities, but would compute on tensors.
         self._plain = [table for record in self._records.values() for table in record.plain_tables]
@@ -183,7 +194,9 @@ class Watch:
         if not self._records:
             return []
         self._weights = None
-        candidates = self._records.values() if thorough or self._is_any_rebound() else self._scripted
+        for record in self._with_long:
+            record.check_long()
+        candidates = self._records.values() if thorough or self._is_any_rebound() else self._viewless
         suspects = dict.fromkeys(record for record in candidates if record.is_rebound())
         return [*suspects, *(r for r in self._watching if r not in suspects and r.is_written(thorough))]
 
@@ -207,13 +220,14 @@ class _Record:
             self._kinds.discard(Kind.ATTRIBUTE)
         self._restless: set[str] = set()
         self._ignored: set[str] = set()
+        self._too_long: set[str] = set()
         self._is_left_alone = False
         self.remember()
 
     def tables(self) -> list[Any]:
         module, kinds = self.module, self._kinds
         return [
-            *[vars(module)] * (Kind.ATTRIBUTE in kinds),
+            *[fields_of(module)] * (Kind.ATTRIBUTE in kinds),
             private.buffers_of(module),
             *[private.parameters_in(module)] * (Kind.PARAMETER in kinds),
         ]
@@ -225,9 +239,12 @@ class _Record:
         self.watchers: dict[str, list[Watcher]] = {}
         self.held: dict[str, torch.Tensor] = {}
         self._opaque: set[str] = set()
+        self.long: dict[str, EndsWatcher] = {}
         for name, (kind, value) in self._entries.items():
             if (parts := self._parts_of(kind, value)) is None:
                 self._opaque.add(name)
+                if is_too_long(value) and name not in self._too_long:
+                    self.long[name] = EndsWatcher(value)
             elif kind is Kind.PARAMETER:
                 if parts and self._watch.with_parameter_shapes:
                     self.watchers[name] = [OutlineWatcher(value)]
@@ -243,6 +260,10 @@ class _Record:
     def is_written(self, thorough: bool) -> bool:
         return any(each.has_changed(thorough) for watchers in self.watchers.values() for each in watchers)
 
+    def check_long(self) -> None:
+        for name in [name for name, watcher in self.long.items() if watcher.has_changed()]:
+            self._warn_of_length(name)
+
     def changed(self, thorough: bool) -> list[str]:
         now, names, opaque = self._read(), [], []
         for name in self._entries | now:
@@ -255,6 +276,8 @@ class _Record:
                 self._entries.pop(name, None)
             elif name in self._opaque or self._parts_of(kind, new) is None:
                 opaque += [name] * (kind not in IN_STATE_DICT)
+                if is_too_long(new):
+                    self._warn_of_length(name)
             else:
                 names.append(name)
         loose = [name for name in names if not self._is_in_state_dict(name, now)]
@@ -275,10 +298,13 @@ class _Record:
 
     def current(self, name: str) -> Change:
         kind, value = self.lookup(name)
-        tensors = [part for part in self._parts_of(kind, value) or () if isinstance(part, torch.Tensor)]
+        parts = self._parts_of(kind, value) or ()
+        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
         is_in_place = self._entries.get(name, _ABSENT)[1] is value
         is_on_cpu = all(each.device.type == "cpu" for each in tensors)
         trains = kind is Kind.PARAMETER and any(each.requires_grad for each in tensors)
+        if any(isinstance(part, enum.Enum) or is_named_tuple(part) for part in parts):
+            value = Objects(self.prefix + name, None, dict).describe(value)
         return Change(kind.value, value, is_in_place, is_on_cpu, trains)
 
     def undo(self, name: str) -> None:
@@ -294,13 +320,13 @@ class _Record:
             return Kind.BUFFER if is_persistent else Kind.NON_PERSISTENT, buffers[name]
         if name in (parameters := private.parameters_in(module)):
             return Kind.PARAMETER, parameters[name]
-        return (Kind.ATTRIBUTE, vars(module)[name]) if name in vars(module) else _ABSENT
+        return (Kind.ATTRIBUTE, fields[name]) if name in (fields := fields_of(module)) else _ABSENT
 
     def bind(self, name: str, kind: Kind, value: Any) -> None:
         module, was = self.module, self.lookup(name)[0]
         buffers = private.buffers_of(module)
         tables = {
-            Kind.ATTRIBUTE: vars(module),
+            Kind.ATTRIBUTE: fields_of(module),
             Kind.PARAMETER: private.parameters_in(module),
             Kind.ABSENT: {},
         }
@@ -310,15 +336,24 @@ class _Record:
             non_persistent.add(name) if kind is Kind.NON_PERSISTENT else non_persistent.discard(name)
         tables.get(kind, buffers)[name] = value
 
+    def _warn_of_length(self, name: str) -> None:
+        self.long.pop(name, None)
+        if name not in self._too_long:
+            self._too_long.add(name)
+            self._watch.warnings.append(
+                f"{self.prefix}{name} changes during training and is not saved, because it has over "
+                f"{MAX_ITEMS} items. If the result depends on it, make it a persistent buffer."
+            )
+
     def _read(self) -> dict[str, tuple[Kind, Any]]:
-        parameters = private.parameters_in(self.module)
+        parameters, fields = private.parameters_in(self.module), fields_of(self.module)
         names = [name for table in self.tables() for name, _ in table.items()]
         entries = {
             name: self.lookup(name)
             for name in names
             if name not in private.MODULE_INTERNALS and name not in self._ignored and "." not in name
             # weight_norm, spectral_norm and pruning compute these from parameters before each forward pass.
-            if not (name in vars(self.module) and (f"{name}_orig" in parameters or f"{name}_v" in parameters))
+            if not (name in fields and (f"{name}_orig" in parameters or f"{name}_v" in parameters))
         }
         return {name: entry for name, entry in entries.items() if entry[0] in self._kinds}
 

@@ -312,7 +312,7 @@ def _has_state_dict(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not _is_data(type(value))
 
 
-def _slots_of(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
@@ -322,7 +322,7 @@ def _state_of(value: Any) -> Any:
         return state_of_generator(value)
     if _has_state_dict(value):
         return value.state_dict()
-    slots = {name: getattr(value, name) for name in _slots_of(type(value)) if hasattr(value, name)}
+    slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
     return getattr(value, "__dict__", {}) | slots
 
 
@@ -332,7 +332,7 @@ def _set_state(value: Any, state: Any) -> None:
     elif _has_state_dict(value):
         value.load_state_dict(state)
     else:
-        slots, attributes = _slots_of(type(value)), getattr(value, "__dict__", {})
+        slots, attributes = slots_of(type(value)), getattr(value, "__dict__", {})
         attributes.clear()
         for name, item in state.items():
             object.__setattr__(value, name, item) if name in slots else attributes.update({name: item})

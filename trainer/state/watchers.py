@@ -1,6 +1,7 @@
 """Notices and undoes in-place changes to the plain values that a module keeps in its attributes."""
 
 import collections
+import enum
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +36,11 @@ def parts_of(value: Any, is_weight: Callable[[torch.Tensor], bool]) -> list[Any]
         kind = type(item := pending.pop())
         if kind in _SCALARS or kind is torch.device:
             continue
-        if kind is torch.Tensor:
+        if isinstance(item, enum.Enum):
+            pending.append(item.value)
+        elif is_named_tuple(item):
+            pending += item
+        elif kind is torch.Tensor:
             if is_weight(item) or item.is_meta or item.is_nested:
                 return None
         elif isinstance(item, np.ndarray | np.generic):
@@ -55,12 +60,20 @@ def parts_of(value: Any, is_weight: Callable[[torch.Tensor], bool]) -> list[Any]
     return parts
 
 
+def is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def is_too_long(value: Any) -> bool:
+    return (type(value) in _SEQUENCES or type(value) in _MAPPINGS) and len(value) > MAX_ITEMS
+
+
 def copied(value: Any, device: torch.device | None = None) -> Any:
     """A deep copy of a value that `parts_of` accepts."""
     kind = type(value)
     if isinstance(value, torch.Tensor):
         return copy_of(value, device)
-    if kind is np.ndarray:
+    if isinstance(value, np.ndarray):
         return value.copy()
     if kind in _MAPPINGS:
         mapping = value.copy()
@@ -108,6 +121,22 @@ class Watcher:
         write_into(self._value, self._was) if isinstance(self._was, np.ndarray) else _refill(
             self._value, self._was
         )
+
+
+class EndsWatcher:
+    """Looks at the length and both ends of a container that is too long to look through."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+        self._length, self._ends = len(container), self._ends_now()
+
+    def has_changed(self) -> bool:
+        is_as_long = len(self._container) == self._length
+        return not is_as_long or not all(map(operator.is_, self._ends_now(), self._ends))
+
+    def _ends_now(self) -> list[Any]:
+        items = self._container
+        return [] if isinstance(items, set | frozenset) else [next(iter(items)), next(reversed(items))]
 
 
 class OutlineWatcher(Watcher):
@@ -162,7 +191,7 @@ def watchers_of(parts: list[Any], is_restless: bool) -> list[Watcher]:
     return [
         TensorWatcher(part, is_restless) if isinstance(part, torch.Tensor) else Watcher(part)
         for part in parts
-        if not isinstance(part, tuple | frozenset | np.generic)
+        if not isinstance(part, tuple | frozenset | np.generic | enum.Enum)
     ]
 
 

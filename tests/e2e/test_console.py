@@ -19,7 +19,8 @@ ENDLESS = {"steps": 10**6, "save_every": 10**5}
 @contextlib.contextmanager
 def started(command, options, folder, **streams):
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120", "OUTLAST_METRICS_PORT": "0"}
-    command = [*command, SCRIPTS / "train.py", json.dumps(options)]
+    # If the tests run under nohup, the agent would inherit that and ignore SIGHUP.
+    command = ["env", "--default-signal=HUP", *command, SCRIPTS / "train.py", json.dumps(options)]
     with subprocess.Popen(command, cwd=folder, env=environment, **streams) as process:
         try:
             yield process

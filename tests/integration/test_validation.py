@@ -147,9 +147,16 @@ def test_a_loop_that_has_ended_does_not_validate_a_later_loops_checkpoint(make):
 
 def test_a_module_is_put_back_through_its_own_train_method(make):
     class Merging(torch.nn.Linear):
+        is_merged = False
+
         def train(self, mode=True):
-            self.is_merged = not mode
+            if self.is_merged == mode:
+                self.is_merged = not mode
+                self.weight.data.mul_(0.5 if mode else 2)
             return super().train(mode)
 
-    (trainer := make(net=lambda: Merging(4, 4), validation=Validation(Batches(HELD_OUT, 23)))).fit(1)
+    validation = Validation(Batches(HELD_OUT, 23), every=1)
+    (trainer := make(net=lambda: Merging(4, 4), validation=validation)).fit(3)
+    (plain := make(url="plain", net=lambda: Merging(4, 4))).fit(3)
     assert not trainer.model.is_merged
+    assert torch.equal(trainer.model.weight, plain.model.weight)

@@ -26,7 +26,7 @@ from outlast.daemon.health.reporter import Reporter
 from outlast.daemon.net.discovery import JournalDiscovery
 from outlast.daemon.net.handshake import HandshakeServer
 from outlast.daemon.settings import Command, Pool, Settings, Timeouts
-from outlast.daemon.workers.forkserver import Launch
+from outlast.daemon.workers.fork_protocol import Launch
 from outlast.daemon.workers.node import Node
 from outlast.daemon.workers.output import Output
 from outlast.ops.ipc import messages as m

@@ -93,6 +93,7 @@ class Settings:
     metrics_port: int | None = None
     warm_start: bool = True
     preload: tuple[str, ...] = ()
+    auto_preload: bool = True
     stop_signals: tuple[signal.Signals, ...] = (signal.SIGTERM, signal.SIGINT)
     preemption_notice: str | None = None
     preemption_endpoint: str | None = None

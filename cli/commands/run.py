@@ -78,6 +78,7 @@ def settings_of(options: argparse.Namespace) -> Settings:
         metrics_port=options.metrics_port,
         warm_start=_is_warm(options),
         preload=tuple(options.preload or ()),
+        auto_preload=not options.no_auto_preload,
         stop_signals=options.signals_to_handle,
         preemption_notice=options.preemption_notice,
         preemption_endpoint=options.preemption_endpoint,

@@ -71,6 +71,7 @@ OWN = (
         "cgroup-dir", "DIR", values.folder, None, "the container's memory cgroup (default: found from /proc)"
     ),
     Flag("preload", "MODULES", values.items, None, "more modules to import once, before ranks are forked"),
+    Flag("no-auto-preload", "", parse_switch, "0", "do not preload what the first ranks import"),
     Flag(
         "preemption-notice",
         "CLOUD",

@@ -19,7 +19,7 @@ import psutil
 from ...ops.errors import OutlastError, UsageError
 from ..settings import DEFAULT_START_TIMEOUT_S, Settings
 from . import forkserver
-from .forkserver import MAX_PACKET_BYTES, Exited, Forked, Launch, Loaded, Setup
+from .fork_protocol import MAX_PACKET_BYTES, Exited, Forked, Launch, Loaded, Preloaded, Preloading, Setup
 from .orphans import adopt_orphans, clear_children, kill_children
 
 # Optimizers import torch._dynamo at their first step, which takes seconds.
@@ -33,7 +33,9 @@ class _ServerLost(Exception):
 
 
 class Launcher:
-    def __init__(self, settings: Settings, uses_s3: bool, interface: str | None) -> None:
+    def __init__(
+        self, settings: Settings, uses_s3: bool, interface: str | None, note: Callable[..., None]
+    ) -> None:
         adopt_orphans()
         self.scratch_dir = tempfile.mkdtemp(prefix="outlast-")
         self.warning = ""
@@ -43,7 +45,8 @@ class Launcher:
             if warm
             else []
         )
-        self._setup = Setup(settings.command, preload, self.scratch_dir)
+        self._setup = Setup(settings.command, preload, self.scratch_dir, settings.auto_preload)
+        self._note = note
         self._load_timeout_s = settings.timeouts.start_s or DEFAULT_START_TIMEOUT_S
         self._environment = _server_environment(settings.ranks, interface)
         self._not_ours = {child.pid for child in psutil.Process().children()}
@@ -58,7 +61,8 @@ class Launcher:
 
     @property
     def is_loaded(self) -> bool:
-        return self._loaded
+        """False also for the moment that a nearly finished preload is worth waiting for."""
+        return self._loaded and time.monotonic() >= self._wait_until
 
     def wait_until_loaded(self, should_stop: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._load_timeout_s
@@ -98,7 +102,7 @@ class Launcher:
 
     def _start_server(self, starts: int = 1) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._loaded, self._starts = False, starts
+        self._loaded, self._starts, self._wait_until = False, starts, 0.0
         code = f"from {forkserver.__name__} import main; main()"
         with theirs:
             # The script's name is there for people who read `ps`.
@@ -135,7 +139,7 @@ class Launcher:
             return None
         if not (packet := self._socket.recv(MAX_PACKET_BYTES)):
             raise _ServerLost
-        message = msgspec.msgpack.decode(packet, type=Loaded | Forked | Exited)
+        message = msgspec.msgpack.decode(packet, type=Loaded | Forked | Exited | Preloading | Preloaded)
         if isinstance(message, Exited):
             self._forked.discard(message.pid)
             self._exits[message.pid] = message.code
@@ -143,6 +147,11 @@ class Launcher:
             if message.error:
                 raise UsageError(f"{message.error}.\nCheck --preload.")
             self._loaded, self.warning = True, message.warning
+        elif isinstance(message, Preloading):
+            self._wait_until = time.monotonic() + message.wait_s
+        elif isinstance(message, Preloaded):
+            self._wait_until = 0.0
+            self._note("preloaded", modules=message.modules, left_out=message.left_out)
         return message
 
     def _reap_own_children(self) -> None:

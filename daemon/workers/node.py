@@ -16,7 +16,7 @@ from ...ops.quantities import format_duration
 from ...storage.checkpoint.slot import new_slot
 from ..net.message_socket import MessageSocket
 from ..settings import Command
-from .forkserver import Launch
+from .fork_protocol import Launch
 from .launcher import Launcher
 from .output import Output
 from .rank import Rank

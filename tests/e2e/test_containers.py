@@ -13,7 +13,7 @@ def test_as_pid_one_it_reaps_orphans_and_saves_on_sigterm(node):
     job.wait_for_step(5)
     (agent,) = psutil.Process(job.process.pid).children()
     assert job.events("started")[0]["node"].endswith("-1") and job.faults == ["crash"]
-    job.wait_for(lambda: len(agent.children(recursive=True)) == 2, "only the fork server and the rank")
+    job.wait_for(lambda: len(agent.children(recursive=True)) == 3, "the fork server, preloader and rank")
     assert "saved step" in outlast("save", node.url).out, "although its process cannot be seen from here"
     agent.terminate()
     assert saved_steps(job.finish(75).url)[-1] == job.said("step")[-1]["number"]

@@ -148,7 +148,10 @@ class Chaos:
         return [each for each in self._job.living if each is self._job.coordinator][0]  # noqa: RUF015
 
     def _any_rank(self):
-        return self._chance.choice(self._fork_server().children())
+        node = self._any_node()
+        ranks = {event["pid"] for event in node.events("rank_started")}
+        server = psutil.Process(node.process.pid).children()[0]
+        return self._chance.choice([each for each in server.children() if each.pid in ranks])
 
     def _fork_server(self):
         return psutil.Process(self._any_node().process.pid).children()[0]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import logging
+import multiprocessing.util
 import os
 import random
 import signal
@@ -66,7 +67,8 @@ def _settings() -> dict[str, Any]:
         "starts a process": _has_children(),
         "uses Python's random generator": random.getstate(),
         "uses torch's random generator": ctypes.string_at(generator.data_ptr(), generator.numel()),
-        "changes torch's defaults": (torch.get_default_dtype(), torch.get_num_threads()),
+        "changes torch's defaults": _torch_defaults(torch),
+        "keeps a multiprocessing lock": _count_shared_locks(),
         "handles a signal": [signal.getsignal(number) for number in _SIGNALS],
         "configures the root logger": (logging.root.level, list(logging.root.handlers)),
         "replaces stdout or stderr": (sys.stdout, sys.stderr),
@@ -76,6 +78,25 @@ def _settings() -> dict[str, Any]:
         _, key, *position = get_state()
         settings["uses NumPy's random generator"] = (key.tobytes(), position)
     return settings
+
+
+def _torch_defaults(torch: Any) -> tuple[Any, ...]:
+    """A script may set these before an import, and the import must then have the last word."""
+    return (
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cuda.matmul.fp32_precision,
+        torch.backends.cudnn.benchmark,
+        torch.backends.cudnn.deterministic,
+    )
+
+
+def _count_shared_locks() -> int:
+    """All forked ranks would share such a lock, and one that died with it would block the rest for good."""
+    registry = vars(multiprocessing.util)["_afterfork_registry"]
+    return sum(hasattr(each, "_semlock") for each in registry.values())
 
 
 def _has_children() -> bool:

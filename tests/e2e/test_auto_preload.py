@@ -20,7 +20,8 @@ rank, seen = int(os.environ["RANK"]), None
 noted = {{name: getattr(each, "__dict__", {{}}).get("IMPORTER") for name, each in list(sys.modules.items())}}
 preloaded = [name for name, pid in noted.items() if pid not in (None, os.getpid())]
 say("start", rank=rank, preloaded=sorted(preloaded), seen=seen)
-torch.distributed.init_process_group("gloo")
+if not torch.distributed.is_initialized():
+    torch.distributed.init_process_group("gloo")
 torch.distributed.barrier()
 torch.optim.SGD([torch.zeros(1)]).step()
 say("stepped", pid=os.getpid())
@@ -53,9 +54,10 @@ def start(node):
 def restart(job):
     """Kills a rank once all have stepped, and returns what the two new ranks say, by rank."""
     job.wait_for(lambda: len(job.said("stepped")) >= 2, "the first step")
-    starts = len(job.said("stepped"))
+    starts, faults = len(job.said("stepped")), job.faults
     os.kill(job.said("stepped")[-1]["pid"], signal.SIGKILL)
     job.wait_for(lambda: len(job.said("stepped")) == starts + 2, "the first step after the restart")
+    assert job.faults == [*faults, "crash"]
     return sorted(job.said("start")[starts:], key=lambda each: each["rank"])
 
 
@@ -106,6 +108,9 @@ def test_an_unsafe_module_is_left_out_with_those_that_need_it(start):
         "threaded_op": (threaded_op, "starts a thread"),
         "process": ("child = subprocess.Popen(['sleep', '999'])", "starts a process"),
         "opens": ("file = open(os.devnull)", "keeps a file or socket open"),
+        "cuda": (f"torch.cuda._initialized = {IN_PRELOADER}", "starts CUDA"),
+        "lock": ("import multiprocessing as mp; lock = mp.Lock()", "keeps a multiprocessing lock"),
+        "precision": ("torch.set_float32_matmul_precision('high')", "changes torch's defaults"),
         "draws": ("random.random()", "uses Python's random generator"),
         "seeds": ("torch.manual_seed(1)", "uses torch's random generator"),
         "numpy_draws": ("numpy.random.rand()", "uses NumPy's random generator"),
@@ -174,10 +179,26 @@ def test_restarts_work_before_the_first_step_while_preloading_and_without_the_pr
     assert job.faults == ["crash"] * 4 and len(job.events("preloaded")) == 1
 
 
+def test_a_restart_waits_for_a_preloader_that_is_nearly_done(start):
+    # A restart waits as long as the preloader has run, so the first module buys it some time.
+    installed = {
+        "first": f"import time\ntime.sleep(4 * ({IN_PRELOADER}))",
+        "last": f"import time\nwhile {IN_PRELOADER} and not os.path.exists('go'):\n"
+        "    open('blocked', 'w').close(); time.sleep(0.01)",
+    }
+    job = start("import first, last", installed, ranks=1)
+    job.wait_for(lambda: job.said("stepped") and (job.folder / "blocked").exists(), "the last import")
+    os.kill(job.pid_of(0), signal.SIGKILL)
+    job.wait_for_event("fault")
+    (job.folder / "go").touch()
+    job.wait_for(lambda: len(job.said("start")) == 2, "the restart")
+    assert [each["preloaded"] for each in job.said("start")] == [[], ["first", "last"]]
+
+
 def test_it_can_be_turned_off(start):
     job = start("import safe", {"safe": ""}, env={"OUTLAST_NO_AUTO_PRELOAD": "1"})
     assert [each["preloaded"] for each in restart(job)] == [[], []]
-    assert not job.events("preloaded")
+    assert job.faults == ["crash"] and not job.events("preloaded")
 
 
 def test_a_trainers_replacement_is_preloaded_and_changes_no_bit(node, undisturbed):
@@ -192,6 +213,28 @@ def test_a_trainers_replacement_is_preloaded_and_changes_no_bit(node, undisturbe
     job.open_gate(5)
     assert job.finish().weights == undisturbed().weights
     assert [each["is_preloaded"] for each in job.said("start")] == [False, False, True]
+    assert job.faults == ["crash"]
+
+
+def test_hugging_face_restarts_preloaded_and_gives_the_bits_of_the_first_start(start):
+    imports = """
+        was_loaded = "transformers.models.gpt2.modeling_gpt2" in sys.modules
+        import transformers as hf
+        hf.set_seed(0)
+        config = hf.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
+        model = hf.AutoModelForCausalLM.from_config(config)
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (32, 4))]
+        arguments = hf.TrainingArguments(
+            "out", max_steps=3, use_cpu=True, ddp_backend="gloo", save_strategy="no", disable_tqdm=True
+        )
+        (trainer := hf.Trainer(model, arguments, train_dataset=rows)).train()
+        seen = [was_loaded, torch.nn.utils.parameters_to_vector(model.parameters()).tolist()]
+    """
+    job = start(imports, {}, env={"HF_HUB_OFFLINE": "1"})
+    assert job.wait_for_event("preloaded")["left_out"] == {}
+    ranks = restart(job)
+    was_loaded, weights = job.said("start")[0]["seen"]
+    assert not was_loaded and [each["seen"] for each in ranks] == [[True, weights]] * 2
 
 
 def test_lightning_is_preloaded_and_knows_its_rank(start):

@@ -85,7 +85,7 @@ class EarlyState:
                     return copy_of(value)
                 self._watched.append(value)
                 return value
-            if isinstance(value, dict | list | tuple | set | collections.deque):
+            if issubclass(kind, dict | list | tuple | set | collections.deque):
                 items += len(value)
             items += getattr(value, "nbytes", 0) // 1024
             if items > MAX_ITEMS:

@@ -113,7 +113,7 @@ class Salvager:
         with self._lock:
             self._is_wanted = not self._is_done
             if self._is_wanted and self._is_on_main:
-                _thread.interrupt_main(_HOLD_SIGNAL)
+                _thread.interrupt_main(_HOLD_SIGNAL)  # pyright: ignore[reportArgumentType]
             # An update under way needs no peer, so it leads to the next point.
             wait_s = max(_LEAST_UPDATE_WAIT_S, _UPDATE_MARGIN * points.update_s)
             while self._is_wanted and not points.point and time.monotonic() < points.dropped_at + wait_s:

@@ -19,11 +19,11 @@ def before_first_update(optimizers: Iterable[Any], call: Callable[[], None]) -> 
         yield
         return
 
-    @torch.compiler.disable
     def hook(optimizer: Any, *_: Any) -> None:
         if id(optimizer) in pending:
             pending.clear()
             call()
 
-    with register_optimizer_step_pre_hook(hook):
+    uncompiled: Any = torch.compiler.disable(hook)
+    with register_optimizer_step_pre_hook(uncompiled):
         yield

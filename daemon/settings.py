@@ -84,6 +84,8 @@ class Settings:
     pool: Pool = Pool()
     timeouts: Timeouts = Timeouts()
     output: OutputSettings = field(default_factory=OutputSettings)
+    protect: bool = False
+    save_every: int | None = None
     save_interval_s: float | None = None
     memory_limit_bytes: int | None = None
     cgroup_dir: Path | None = None

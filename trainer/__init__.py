@@ -9,6 +9,7 @@ from .features.pretrained import Loaded, Pretrained, load
 from .features.recovery import Recovery
 from .features.schedule import Schedule
 from .features.validation import Validation
+from .integrations.protect import protect
 from .logging.loggers import Csv, TensorBoard, Wandb
 from .logging.publisher import Logger
 from .runtime.startup import init
@@ -34,4 +35,5 @@ __all__ = [
     "Wandb",
     "init",
     "load",
+    "protect",
 ]

@@ -19,6 +19,9 @@ def main(parser: Parser, argv: list[str]) -> int:
         metavar="FILE",
         help="ends in .safetensors, in .pt for torch.load, or in / or .dcp for torch.distributed.checkpoint",
     )
+    parser.add_argument(
+        "--format", choices=["hf"], help="hf: FILE is a folder for from_pretrained, or for PEFT"
+    )
     parser.add_argument("--step", metavar="N|best", help="which checkpoint (default: the newest)")
     parser.add_argument(
         "--ema", action="store_true", help="the EMA weights, and with best, by their own score"
@@ -27,7 +30,11 @@ def main(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("--module", metavar="NAME", help="which of a Guard's modules (default: model)")
     options = parser.parse_args(argv)
     path, step = Path(options.file).expanduser(), _step(options.step)
-    is_folder = options.file.endswith("/") or path.suffix.lower() == ".dcp"
+    is_folder = options.format or options.file.endswith("/") or path.suffix.lower() == ".dcp"
+    if options.format and (options.trainable or options.module not in (None, "model")):
+        raise UsageError(
+            "--format hf takes the whole model, or its adapter.\nLeave out --trainable and --module."
+        )
     if "://" in options.file:
         raise UsageError("export writes a local file.\nName one, and copy it from there.")
     if not is_folder and path.suffix.lower() not in _ENDINGS:
@@ -39,13 +46,16 @@ def main(parser: Parser, argv: list[str]) -> int:
     Journal(store).read_existing()
     # These import torch, which a mistyped URL should not wait for.
     from ...storage.checkpoint.export import write_file, write_folder
-    from ...storage.run.weights import Choice, read_weights
+    from ...storage.checkpoint.pretrained import write_pretrained
+    from ...storage.run.weights import Choice, read_pretrained, read_weights
 
     choice = Choice(step=step, ema=options.ema, trainable=options.trainable, module=options.module)
     weights, ref = read_weights(
         store, choice, warn=lambda message: print(f"warning: {message}", file=sys.stderr)
     )
-    if is_folder:
+    if options.format:
+        write_pretrained(weights, read_pretrained(store, ref), path, ref.step)
+    elif is_folder:
         write_folder(weights, path.absolute())
     else:
         write_file(weights, path, ref.step)

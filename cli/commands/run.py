@@ -34,6 +34,11 @@ def settings_of(options: argparse.Namespace) -> Settings:
         raise UsageError(
             "--preload has no effect on ranks that start cold (--start-method spawn, --no-python)."
         )
+    if options.protect and command.kind == "program":
+        raise UsageError(
+            "--protect cannot reach into a program that --no-python starts.\n"
+            "Name the Python script itself, or call outlast.trainer.protect(trainer) in it."
+        )
     if options.preemption_endpoint and not options.preemption_notice:
         raise UsageError(
             "--preemption-endpoint needs --preemption-notice, to say which cloud's protocol it speaks."
@@ -69,6 +74,8 @@ def settings_of(options: argparse.Namespace) -> Settings:
             tee=by_rank(options.tee),
             shown_ranks=options.local_ranks_filter or None,
         ),
+        protect=options.protect,
+        save_every=options.save_every,
         save_interval_s=options.save_interval,
         memory_limit_bytes=options.memory_limit,
         cgroup_dir=options.cgroup_dir,

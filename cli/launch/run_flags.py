@@ -35,6 +35,7 @@ class Flag:
 
 OWN = (
     Flag("run-url", "URL", str, None, "a folder or s3:// prefix for the run (default: outlast-runs/SCRIPT)"),
+    Flag("protect", "", parse_switch, "0", "protect the script's Hugging Face or Lightning trainer"),
     Flag("accept-changes", "", parse_switch, "0", "resume although the run's recorded settings differ"),
     Flag("world-size-divides", "N", values.divided, None, "train only on a number of ranks that divides N"),
     Flag(
@@ -47,6 +48,7 @@ OWN = (
     Flag("open-timeout", "TIME", values.wait, None, "wait this long for storage, or for another job to end"),
     Flag("min-gpus", "N", parse_count, "0", "a node that can use fewer fails its device check"),
     Flag("on-bad-device", "WHAT", values.choice("exit", "stay"), "exit", "exit 70, or stay and get no work"),
+    Flag("save-every", "STEPS", values.positive, None, "save this often, whatever the script says"),
     Flag("save-interval", "TIME", parse_duration, None, "also save when this long has passed"),
     Flag("keep-last", "K", values.positive, str(Retention().keep_last), "keep this many recent checkpoints"),
     Flag("keep-every", "M", values.positive, None, "keep one for good every M x save_every steps"),

@@ -1,5 +1,6 @@
 """The agent as a `SimpleElasticAgent`. This file holds all of the daemon's use of torch's private names."""
 
+import json
 import os
 import signal
 import socket
@@ -16,7 +17,13 @@ from torch.distributed.elastic.agent.server import (
 from torch.distributed.elastic.events import Event, EventSource
 
 from ...ops.errors import ExitCode
-from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE
+from ...ops.ipc.agent_channel import (
+    LAYOUTS_VARIABLE,
+    PROTECT_VARIABLE,
+    RUN_ID_VARIABLE,
+    RUN_URL_VARIABLE,
+    SAVE_EVERY_VARIABLE,
+)
 from ..settings import Settings
 from .rendezvous import Rendezvous
 from .supervisor import Supervisor, TickResult
@@ -110,6 +117,7 @@ class Agent(SimpleElasticAgent):
         values = {
             RUN_URL_VARIABLE: self._run_url,
             RUN_ID_VARIABLE: self._supervisor.run_id,
+            LAYOUTS_VARIABLE: json.dumps(self._handler.start.layouts),
             "RANK": worker.global_rank,
             "LOCAL_RANK": worker.local_rank,
             "GROUP_RANK": group.group_rank,
@@ -125,6 +133,10 @@ class Agent(SimpleElasticAgent):
             "TORCHELASTIC_RUN_ID": group.spec.rdzv_handler.get_run_id(),
             "TORCHELASTIC_USE_AGENT_STORE": group.spec.rdzv_handler.use_agent_store,
         }
+        if self._settings.save_every:
+            values[SAVE_EVERY_VARIABLE] = self._settings.save_every
+        if self._settings.protect:
+            values[PROTECT_VARIABLE] = 1
         if self._settings.virtual_local_rank:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             device = visible.split(",")[worker.local_rank].strip() if visible else worker.local_rank

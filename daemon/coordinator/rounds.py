@@ -160,5 +160,6 @@ class Rounds:
             world_size=sum(each.size for each in world),
             restarts=self.restarts,
             store=store,
+            layouts=self._run_state.run.record.layouts(),
         )
         member.send(start)

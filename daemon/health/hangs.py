@@ -93,6 +93,8 @@ class HangDetector:
                 return self._start_s, "--start-timeout"
             case Phase.VALIDATING:
                 return self._timeouts.validation_s or self._step_s, "--validation-timeout"
+            case Phase.EVALUATING:
+                return self._timeouts.validation_s or self._start_s, "--validation-timeout"
             case Phase.SAVING | Phase.RESTORING:
                 return self._timeouts.save_s, "--save-timeout"
             case _:

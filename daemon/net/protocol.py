@@ -13,7 +13,7 @@ from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed, 
 from ..settings import MAX_RANKS
 
 # Raise it when a message changes, so that the handshake refuses an agent that would misread it.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_HANDSHAKE_BYTES = 64 * 1024
 
 
@@ -160,6 +160,7 @@ class Start(Struct, frozen=True, tag=True, kw_only=True):
     restarts: int
     # None for ranks that start while the others train, and so have no peers to wait for.
     store: tuple[str, int] | None
+    layouts: list[dict[str, str]] = []
 
 
 class Replace(Struct, frozen=True, tag=True):

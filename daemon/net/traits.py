@@ -27,6 +27,8 @@ def traits_of(settings: Settings) -> dict[str, str]:
         "--max-restarts": rules.max_restarts,
         "--keep-last": rules.retention.keep_last,
         "--keep-every": rules.retention.keep_every,
+        "--protect": settings.protect,
+        "--save-every": settings.save_every,
         "--save-interval": settings.save_interval_s,
         "--rdzv-id": settings.rendezvous_id,
     }

@@ -11,11 +11,12 @@ import types
 from typing import Any
 
 from ...ops.errors import ExitCode, OutlastError, UsageError, is_out_of_memory
-from ...ops.ipc.agent_channel import agent_channel
+from ...ops.ipc.agent_channel import PROTECT_VARIABLE, agent_channel
 from ...ops.ipc.messages import Crashed
 from ...ops.schema.events import clean_text
 from ..settings import Command
 from .optimizers import watch_optimizers
+from .protection import protect_trainers
 
 # Not SIGUSR1 or SIGUSR2, which schedulers and scripts use themselves.
 STACK_SIGNAL = signal.SIGRTMIN + 9
@@ -42,6 +43,8 @@ def run_script(command: Command) -> None:
         # Write whole lines, so that the output of different ranks does not mix within a line.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[attr-defined]
     watch_optimizers(channel.progress)
+    if os.environ.pop(PROTECT_VARIABLE, None):
+        protect_trainers(channel)
     sys.argv = [command.target, *command.arguments]
     if sys.path[0] != import_root(command):
         sys.path.insert(0, import_root(command))

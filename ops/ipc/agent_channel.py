@@ -12,6 +12,10 @@ from .rank_progress import RankProgress
 CHANNEL_VARIABLE = "_OUTLAST_CHANNEL"
 RUN_ID_VARIABLE = "_OUTLAST_RUN_ID"
 RUN_URL_VARIABLE = "OUTLAST_RUN_URL"
+# The layout of each phase that has a checkpoint, as JSON. A loop needs it before it can say Hello.
+LAYOUTS_VARIABLE = "_OUTLAST_LAYOUTS"
+SAVE_EVERY_VARIABLE = "OUTLAST_SAVE_EVERY"
+PROTECT_VARIABLE = "_OUTLAST_PROTECT"
 REPLAY_VARIABLE = "_OUTLAST_REPLAY"
 # Lets a replacement rank call init_process_group alone, while its peers are already training.
 LAZY_GLOO_VARIABLE = "TORCH_GLOO_LAZY_INIT"

@@ -27,6 +27,8 @@ class Phase(IntEnum):
     # The rank left its loop by an exception, so its peers are still in theirs.
     LEFT_LOOP = 14
     VALIDATING = 15
+    # A framework's own work between two steps: evaluation, its checkpoint, and the hooks around an epoch.
+    EVALUATING = 16
 
     @property
     def activity(self) -> str:
@@ -40,6 +42,7 @@ class Phase(IntEnum):
             Phase.AFTER_LOOP: "in the code after the loop",
             Phase.LEFT_LOOP: "handling an exception from its loop",
             Phase.AWAITING_PEERS: "waiting for its peers",
+            Phase.EVALUATING: "evaluating or saving in its framework",
         }
         return spelled_out.get(self, self.name.lower().replace("_", " "))
 

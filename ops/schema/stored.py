@@ -6,12 +6,18 @@ from .bounds import Count, Seconds
 
 FORMAT_VERSION = 1
 
+# The names in a run's identity that tell how its first ranks shared a DataLoader's batches.
+LAYOUT_PREFIX = "loader's "
+
 
 class Span(Struct, frozen=True, array_like=True):
     """A range of the data cursor. `end` is exclusive."""
 
     start: int
     end: int
+
+    def overlaps(self, others: "tuple[Span, ...]") -> bool:
+        return any(other.start < self.end and self.start < other.end for other in others)
 
 
 class Split(Struct, frozen=True):

@@ -4,16 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
+
 from ...ops.errors import OutlastError, UsageError
 from ...ops.schema.stored import CheckpointRef
 from ..backends.store import Store
 from ..checkpoint.manifest import Damaged
+from ..checkpoint.pretrained import PretrainedFolder
 from ..checkpoint.reader import Reader, Templates
 from .journal import Journal
 from .record import RunRecord, checkpoint_at, ranked
 
 # The key of Outlast's metadata in a checkpoint's state.
 ABOUT = "outlast"
+# The key of a PretrainedFolder, if the model is one of Hugging Face.
+PRETRAINED = f"{ABOUT}-pretrained"
 # The phase whose loop this process has last finished, by run id. A script that reads its own run between
 # two phases gets that one's weights, although after a restart the run is further on.
 finished_phases: dict[str, int] = {}
@@ -80,3 +85,12 @@ def _weights_in(reader: Reader, choice: Choice, templates: Templates | None) -> 
         averages = reader.read("ema", under("ema/averages/"))["averages"]
         weights |= {name: value.to(weights[name].dtype) for name, value in averages.items()}
     return {name: weights[name] for name in trainable[module]} if choice.trainable else weights
+
+
+def read_pretrained(store: Store, ref: CheckpointRef) -> PretrainedFolder:
+    if not (text := Reader(store, ref).read(PRETRAINED)):
+        raise UsageError(
+            "the run's model is not one of transformers or PEFT, and does not hold exactly one.\n"
+            "Leave out --format hf, and export to a .safetensors file."
+        )
+    return msgspec.json.decode(text, type=PretrainedFolder)

@@ -1,7 +1,7 @@
 """Checkpoints, restores and rolls back a training loop of the user's own."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ...storage.checkpoint.shards import local_of
 from ...storage.run.weights import ABOUT
 from ..common.results import require_count
 from ..core.loop import Loop
-from ..data.batches import Batches, identity_of
+from ..data.batches import Batches
 from ..data.target import Target
 from ..logging.publisher import Logger
 from ..runtime.connect import link_to
@@ -26,14 +26,16 @@ from .guard_workload import GuardWorkload
 class Guard(Loop[int]):
     """Saves `state`, a dict of objects with a `state_dict`, and restores it after a fault.
 
-    With `data`, `batch` and `micro_batches()` give this rank's part of each step's global batch.
+    With `data`, a DataLoader or a Batches, `batch` and `micro_batches()` give this rank's part of each step's
+    global batch. A step takes `accumulate` batches of a DataLoader.
     """
 
     def __init__(
         self,
         state: Mapping[str, Any],
         *,
-        data: Batches | None = None,
+        data: Batches | Iterable[Any] | None = None,
+        accumulate: int | None = None,
         save_every: int = 100,
         run_url: str | os.PathLike[str] | None = None,
         loggers: Sequence[Logger] = (),
@@ -52,25 +54,28 @@ class Guard(Loop[int]):
             raise UsageError(
                 f"Guard cannot save under the name {odd[0]!r}.\nUse text without / or a leading {ABOUT}."
             )
-        if not (data is None or isinstance(data, Batches)):
-            raise UsageError(f"Guard's data must be a Batches; got {type(data).__name__}.")
         check_loggers(loggers)
         save_every, link = require_count("save_every", save_every), link_to(run_url)
-        self._names, self._data = sorted(state), data
+        self._names = sorted(state)
         with link.closing_on_error():
-            self._workload = GuardWorkload(state, data, loggers, link)
+            self._workload = GuardWorkload(state, data, accumulate, loggers, link)
         self._save_every = save_every
         super().__init__(self._workload, link)
 
     @property
     def batch(self) -> Any:
         """This rank's part of the step's batch. If that is several micro-batches, use `micro_batches()`."""
-        turns = self._workload.turns()
-        if len(turns) > 1:
+        self._workload.current()
+        if (count := len(self._workload.data.factors())) > 1:
             raise UsageError(
-                f"this step has {len(turns)} micro-batches on each rank.\nLoop over guard.micro_batches()."
+                f"this step has {count} micro-batches on each rank.\nLoop over guard.micro_batches()."
             )
-        return self._workload.fetch(0)
+        return self._workload.data.fetch(0)
+
+    @property
+    def restored(self) -> bool:
+        """True in the first step after a restore or a rollback."""
+        return self._workload.is_restored
 
     def micro_batches(self) -> Iterator[tuple[Any, float]]:
         """Yields this rank's micro-batches, each with a factor to multiply its mean loss by.
@@ -78,14 +83,13 @@ class Guard(Loop[int]):
         All ranks get the same number of them. With the factors, averaging the ranks' gradients gives the
         gradient of the mean loss over the global batch.
         """
-        work = self._workload.current()
-        for number, (leaf, span) in enumerate(self._workload.turns()):
-            share = (span.end - span.start) / (work.batch.end - work.batch.start)
-            yield self._workload.fetch(number), 0.0 if leaf is None else share * self.world_size
+        self._workload.current()
+        for number, factor in enumerate(self._workload.data.factors()):
+            yield self._workload.data.fetch(number), factor
 
     def steps(self, steps: int | None = None, *, epochs: int | None = None) -> Iterator[int]:
         """Restores, then yields the number of each step to do. After a rollback, the numbers go back."""
-        return self._steps_to(Target.of(self._data, steps, epochs))
+        return self._steps_to(self._workload.data.target(steps, epochs))
 
     def check(self, **values: Any) -> None:
         """Rolls the run back at the end of this step if any value is not finite on any rank.
@@ -121,10 +125,10 @@ class Guard(Loop[int]):
         )
 
     def _hello(self, target: Target) -> Hello:
-        data = self._data
+        data = self._workload.data
         identity = {"seed": str(run_seed()), "state": ", ".join(self._names)}
         return Hello(
-            identity=(identity_of(data) if data else {}) | identity | self._workload.identity(),
+            identity=data.identity | identity | self._workload.identity(),
             settings={
                 "target": target.name,
                 "save_every": str(self._save_every),
@@ -132,7 +136,6 @@ class Guard(Loop[int]):
             },
             target=target.name,
             total_steps=target.total_steps,
-            # A loop that set no micro_size cannot handle micro-batches, so an OOM must not split its batch.
-            micro_size=data.micro_size if data and data.has_micro_size else None,
+            micro_size=data.micro_size,
             save_every=self._save_every,
         )

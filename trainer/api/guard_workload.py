@@ -11,16 +11,16 @@ import torch
 from ...ops.errors import UsageError
 from ...ops.ipc.messages import Plan, RankEvent
 from ...ops.ipc.rank_progress import Phase
-from ...ops.schema.stored import Row, Span
+from ...ops.schema.stored import Row
 from ...storage.run.weights import ABOUT
-from ..common.seeding import Purpose, derive, keeping_generators, seed_all
+from ..common.seeding import Purpose, derive, seed_all
 from ..core.session import Session, StepContext
 from ..core.workload import Workload
-from ..data.batches import Batches
-from ..data.feed import Assignment, Feed, assignments
+from ..data.feed import Assignment
 from ..data.streams import Mark
 from ..data.target import Target
 from ..distributed.gradients import is_finite
+from ..distributed.group import Group
 from ..distributed.strategy import Strategy
 from ..distributed.votes import StepVotes, combined
 from ..logging.history import History
@@ -28,10 +28,12 @@ from ..logging.publisher import Logger
 from ..runtime.link import Link
 from ..runtime.startup import run_seed
 from ..salvage.updates import before_first_update
+from ..state.description import description_of
 from ..state.hyperparameters import Hyperparameters
 from ..state.optimizers import all_parameters_of, is_optimizer, parameters_of
-from ..state.state import State
+from ..state.state import PerRank, State
 from ..step.stepper import NotFinite
+from .guard_data import data_of
 
 
 class _Report(NamedTuple):
@@ -48,7 +50,12 @@ class GuardWorkload(Workload):
     strategy = Strategy()
 
     def __init__(
-        self, parts: Mapping[str, Any], data: Batches | None, loggers: Sequence[Logger], link: Link
+        self,
+        parts: Mapping[str, Any],
+        data: Any,
+        accumulate: int | None,
+        loggers: Sequence[Logger],
+        link: Link,
     ) -> None:
         modules = [item for item in parts.values() if isinstance(item, torch.nn.Module)]
         self._modules = modules
@@ -56,19 +63,20 @@ class GuardWorkload(Workload):
         optimized = [each for optimizer in self._optimizers.values() for each in parameters_of(optimizer)]
         tensors = [*optimized, *(parameter for module in modules for parameter in module.parameters())]
         self.device = tensors[0].device if tensors else torch.device("cpu")
-        self._data, self._link, self._seed = data, link, run_seed()
-        self._feed = Feed(data, self._seed, self.device) if data else None
-        self.warning = self._feed and self._feed.stream and self._feed.stream.warning
+        self._link, self._seed = link, run_seed()
+        self.data = own = data_of(data, accumulate, self.device, link)
+        self.warning, self._has_explained_data = own.warning, data is not None
         self._first_settings = {name: Hyperparameters.of(each) for name, each in self._optimizers.items()}
         self.history = History(link, loggers, self.device)
-        extras = {f"{ABOUT}-history": self.history, f"{ABOUT}-stream": self._feed and self._feed.stream}
-        self.state = State(parts, {name: extra for name, extra in extras.items() if extra})
+        # The Guard keeps its loader's position itself.
+        parts = {name: item for name, item in parts.items() if data is None or _bare(item) is not data}
+        extras = {f"{ABOUT}-history": self.history} | own.extras | description_of(parts.get("model"))
+        self.state = State(parts | own.parts, extras, own_extras=own.own_extras)
         self.checked: list[tuple[str, torch.Tensor | float]] = []
-        self._work: Assignment | None = None
-        self._world_size = 1
-        # The number of the micro-batch that was read last, counting from 1, and its data.
-        self._fetched: tuple[int, Any] = (0, None)
+        self._context: StepContext | None = None
         self._has_warmed_up = False
+        # The step that follows if nothing is restored.
+        self._next_step = 1
 
     def identity(self) -> dict[str, str]:
         described = {
@@ -79,38 +87,18 @@ class GuardWorkload(Workload):
         }
         return described | self.state.identity()
 
-    def current(self) -> Assignment:
-        if not self._work:
+    def current(self) -> StepContext:
+        if not self._context:
             raise UsageError("this belongs inside the loop over guard.steps().")
-        return self._work
+        return self._context
 
-    def turns(self) -> list[tuple[int | None, Span]]:
-        if not self._feed:
-            raise UsageError("this Guard has no data.\nGive it data=Batches(...).")
-        return self.current().turns(self._world_size)
+    @property
+    def is_restored(self) -> bool:
+        context = self.current()
+        return context.reloaded or (context.restored and context.step != self._next_step)
 
-    def fetch(self, number: int) -> Any:
-        assert self._feed
-        if number + 1 != self._fetched[0]:
-            # Reading reseeds the RNGs for each sample, which must not affect the step's random numbers.
-            with keeping_generators(self.device):
-                leaf, span = self.turns()[number]
-                self._fetched = (number + 1, self._feed.get(span, is_expected=leaf is not None))
-        return self._fetched[1]
-
-    def assignments(self, plan: Plan, target: Target) -> Iterator[Assignment]:
-        if self._data and self._feed:
-            evenly = not self._data.has_micro_size
-            self._feed.follow(plan, target.end_cursor, evenly)
-            yield from assignments(self._data, self._seed, plan, target.end_cursor, evenly)
-            return
-        # Without data, the cursor counts attempts. Skipping one gives the step other random numbers.
-        cursors = itertools.count(plan.position.cursor)
-        kept = (
-            cursor for cursor in cursors if not any(skip.start <= cursor < skip.end for skip in plan.skips)
-        )
-        for step, cursor in enumerate(kept, plan.position.step + 1):
-            yield Assignment(step, Span(cursor, cursor + 1), [], range(0))
+    def assignments(self, plan: Plan, target: Target, group: Group) -> Iterator[Assignment]:
+        return self.data.assignments(plan, target, group)
 
     @contextlib.contextmanager
     def running(self, session: Session, context: StepContext) -> Iterator[None]:
@@ -118,12 +106,15 @@ class GuardWorkload(Workload):
         self._link.progress.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
         step_seed = derive(self._seed, Purpose.MICRO_BATCH, context.work.batch.start)
         seed_all(derive(step_seed, Purpose.RANK, context.plan.rank), self.device)
-        self._work, self._world_size = context.work, context.plan.world_size
+        self._context = context
+        self.data.begin_step(context.work, context.plan.world_size)
+        if self.is_restored:
+            self._explain_data(context)
         try:
             with before_first_update(self._optimizers.values(), session.begin_update):
                 yield
         finally:
-            self._work, self._fetched = None, (0, None)
+            self._context, self._next_step = None, context.step + 1
         self._has_warmed_up = True
 
     def agree(self, session: Session, context: StepContext) -> tuple[Row, StepVotes]:
@@ -135,13 +126,12 @@ class GuardWorkload(Workload):
         checked, self.checked = self.checked, []
         numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
         flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
-        marks = self._feed.take_marks() if self._feed else []
+        marks = self.data.take_marks()
         reports = session.exchange(_Report(own, numbers, flawed, marks), _Report)
         for rank, report in enumerate(reports):
             if report.flawed:
                 raise NotFinite(f"{report.flawed[0]} is not finite on rank {rank}", ())
-        if self._feed:
-            self._feed.commit([mark for report in reports for mark in report.marks])
+        self.data.commit([mark for report in reports for mark in report.marks])
         self._link.progress.show_warm()
         return self._row(context, reports), combined(report.votes for report in reports)
 
@@ -157,21 +147,29 @@ class GuardWorkload(Workload):
             module.zero_grad()
 
     def close(self) -> None:
-        if self._feed:
-            self._feed.close()
+        self.data.close()
         self.history.close()
+
+    def _explain_data(self, context: StepContext) -> None:
+        if not self._has_explained_data and context.plan.rank == 0 and context.step > 1:
+            message = (
+                f"this Guard has no data=, so the script must move its own data to step {context.step}; "
+                "guard.restored tells when, and data=loader does it for you"
+            )
+            self._link.send(RankEvent("warning", context.step - 1, {"message": message}))
+            self._has_explained_data = True
 
     def _row(self, context: StepContext, reports: list[_Report]) -> Row:
         by_name: dict[str, list[float]] = {}
         for name, value in itertools.chain.from_iterable(report.numbers for report in reports):
             by_name.setdefault(name, []).append(value)
-        means, batch = {name: sum(of) / len(of) for name, of in by_name.items()}, context.work.batch
+        means = {name: sum(of) / len(of) for name, of in by_name.items()}
         return {
             "step": context.step,
             "loss": means.pop("loss", None),
             **{f"train/{name}": value for name, value in means.items()},
             **self._rates(),
-            "samples": batch.end - batch.start if self._data else None,
+            "samples": self.data.samples_in(context.work),
             "world_size": context.plan.world_size,
         }
 
@@ -182,3 +180,7 @@ class GuardWorkload(Workload):
             for number, group in enumerate(optimizer.param_groups)
             if group.get("lr") is not None
         }
+
+
+def _bare(item: Any) -> Any:
+    return item.item if isinstance(item, PerRank) else item

@@ -87,6 +87,7 @@ class TrainerWorkload(Workload):
             "spikes": self._spikes,
             "stream": self.feed.stream,
             "history": self.history,
+            **description_of(model),
         }
         self.state = State(
             {
@@ -112,7 +113,7 @@ class TrainerWorkload(Workload):
             if self._link.is_main:
                 self._link.send(RankEvent("pretrained", 0, {"left_out": problems_of(loaded)}))
 
-    def assignments(self, plan: Plan, target: Target) -> Iterator[Assignment]:
+    def assignments(self, plan: Plan, target: Target, group: Group) -> Iterator[Assignment]:
         data = self._data
         if not data.has_micro_size and plan.world_size > 1 and data.size > 1:
             self._warn_once(

@@ -90,3 +90,13 @@ def outside_any_worker() -> Iterator[None]:
         yield
     finally:
         worker._worker_info = info
+
+
+def show_dataset_to_worker(dataset: Any) -> None:
+    """Makes get_worker_info() name this data set, and not the one that wraps it."""
+    worker: Any = importlib.import_module("torch.utils.data._utils.worker")
+    info = worker._worker_info
+    fields = {
+        name: getattr(info, name) for name in ("id", "num_workers", "seed", "rng") if hasattr(info, name)
+    }
+    worker._worker_info = type(info)(**fields, dataset=dataset)

@@ -121,7 +121,7 @@ class LocalState:
 
     def mark_validated(self, plan: Plan, before: Position, scores: Scores) -> None:
         self.position = replace(before, made_in=(plan.term, plan.generation), validated=True, scores=scores)
-        if self.salvager and self.salvager.plan == plan:
+        if self._workload.rewinds or (self.salvager and self.salvager.plan == plan):
             self.keep(self.position)
 
     def poisoned(self, group: Group) -> list[str]:

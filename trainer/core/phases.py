@@ -4,6 +4,7 @@ A restarted script runs the same loops in the same order, so it finds the same p
 """
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...ops.ipc.messages import Hello, Position
 from ...storage.run.weights import finished_phases
+from ..loaders.layout import Layout
 from ..runtime.link import Link
 from ..state.state import State
 
@@ -40,6 +42,27 @@ def with_phase(hello: Hello, state: State, position: Position | None, link: Link
         return replace(hello, loop=last.hello.loop + 1, phase=last.hello.phase + 1, start=position)
     del _finished[link.run_id], finished_phases[link.run_id]
     return hello
+
+
+def next_loop(link: Link, parameters: Iterable[Any]) -> tuple[int, int]:
+    """The numbers of a loop that begins a phase, and of that phase."""
+    if not (last := _finished.get(link.run_id)):
+        return 0, 0
+    if any(parameter in last.parameters for parameter in parameters) or not link.may_be_rerun(False):
+        return last.hello.loop + 1, last.hello.phase + 1
+    del _finished[link.run_id], finished_phases[link.run_id]
+    return 0, 0
+
+
+def coming_phase(link: Link) -> int:
+    """That of the next loop, unless it goes on with the last one's."""
+    return _finished[link.run_id].hello.phase + 1 if link.run_id in _finished else 0
+
+
+def recorded_layout(link: Link, phase: int) -> Layout | None:
+    """A phase that is new follows the one before it, so that an earlier resize does not change its batch."""
+    layouts = [each for each in link.layouts()[: phase + 1] if each]
+    return Layout.of_identity(layouts[-1]) if layouts else None
 
 
 def note_finished(hello: Hello, state: State, link: Link) -> None:

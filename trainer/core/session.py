@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from ...ops.ipc.drill_channel import drill_channel
 from ...ops.ipc.messages import ComputeTime, Hello, Plan, Position, RankEvent, Ready, StepDone
 from ...ops.ipc.rank_progress import Phase
+from ...ops.quantities import parse_count
 from ...ops.schema.stored import Row
 from ..checkpoint.cadence import Cadence
 from ..checkpoint.overlap import Overlap
@@ -37,6 +38,7 @@ from ..distributed.backend import await_disposals
 from ..distributed.group import Group
 from ..distributed.votes import StepVotes
 from ..runtime.link import Link
+from ..runtime.solo import setting
 from ..runtime.startup import end_lazy_start, renew_default_group
 from ..step.stepper import ChangedInForward, NotFinite
 from .faults import Attempt, Outcome, outcome_of
@@ -104,7 +106,9 @@ class Session:
         workload.state.enter_loop()
         self._in_loop.enter_context(link.handling_signals())
         # A replacement rank cannot rerun an earlier loop, or the script's own collectives, on its own.
-        hello = with_phase(make_hello(), workload.state, self._local.position, link)
+        hello = _with_save_every(make_hello())
+        if not workload.owns_loop:
+            hello = with_phase(hello, workload.state, self._local.position, link)
         needs_peers = self.plan is not None or hello.loop > 0 or default_group_was_used()
         restart_together = needs_peers or not strategy.can_start_alone
         link.can_abandon_step, link.phase = strategy.can_abandon_step, hello.phase
@@ -185,6 +189,28 @@ class Session:
             workload.inject_nan()
         return figures
 
+    def settle(self) -> None:
+        """Makes what has happened since `end_step`, such as an evaluation, part of the last step.
+
+        Call it on all ranks, before the next step has changed anything. It waits for them.
+        """
+        assert self._generation
+        self.exchange(None, None)
+        self._local.mark_validated(self._generation.plan, self._position, self._position.scores)
+
+    def rewind(self) -> bool:
+        """Undoes all that has happened since `end_step`. False if the weights have changed since."""
+        return bool(self._local.restart_point and self._local.restart_point.put_back())
+
+    @property
+    def is_intact(self) -> bool:
+        return bool(self._local.restart_point and self._local.restart_point.is_intact())
+
+    def finish(self) -> None:
+        """Ends the loop in place of the step that has begun. Call it on all ranks."""
+        self.settle()
+        self._end_generation(Outcome(self._position.step), finished=True)
+
     def fail(self, error: Exception) -> None:
         """Reports a fault that the next `begin_step` recovers from, or raises the error again."""
         local, workload, progress, plan = self._local, self._workload, self._link.progress, self.plan
@@ -192,7 +218,7 @@ class Session:
         if workload.rewinds:
             local.rewind(self._group if isinstance(error, NotFinite) else None)
         # A pass that is cut short leaves DDP and FSDP2 in a state that gives wrong gradients later.
-        is_in_pass = progress.phase in (Phase.WARMING_UP, Phase.COMPUTING)
+        is_in_pass = workload.strategy.has_wrappers and progress.phase in (Phase.WARMING_UP, Phase.COMPUTING)
         attempt = Attempt(
             rank=plan.rank,
             step=progress.step,
@@ -277,12 +303,13 @@ class Session:
         """Gets the plan's state and does its action. The generation continues only if that is to train."""
         workload, position = self._workload, plan.position
         self._generation = generation = self._join(plan)
-        is_training = plan.action == "train"
-        if plan.action == "validate" or (is_training and workload.is_validation_due(position, plan.skips)):
+        action = "train" if workload.owns_loop and plan.action == "validate" else plan.action
+        is_training = action == "train"
+        if action == "validate" or (is_training and workload.is_validation_due(position, plan.skips)):
             self._validate(generation)
         elif is_training:
             generation.saver.save_if_owed(position)
-            generation.assignments = workload.assignments(plan, self._target)
+            generation.assignments = workload.assignments(plan, self._target, generation.group)
             self._local.begin_training(plan, generation.group)
             return
         elif plan.action != "sync":
@@ -318,7 +345,8 @@ class Session:
         if not (work := next(generation.assignments, None)):
             return self._end_generation(Outcome(done), finished=True)
         votes = workload.votes_before_step(generation.votes, stop, group)
-        finished = votes.stop or done == plan.end_step or self._target.excludes(work)
+        has_ended = done == plan.end_step and not workload.owns_loop
+        finished = votes.stop or has_ended or self._target.excludes(work)
         if finished or votes.regroup:
             return self._end_generation(Outcome(done), finished)
         self._link.progress.show(Phase.LOADING, work.step)
@@ -348,3 +376,10 @@ class Session:
         self._generation = None
         self._snapshotter.abandon()
         self._overlap.abandon_step()
+
+
+def _with_save_every(hello: Hello) -> Hello:
+    """`--save-every` overrides the script."""
+    if (every := setting("SAVE_EVERY", lambda text: parse_count(text, 1), None)) is None:
+        return hello
+    return replace(hello, save_every=every, settings=hello.settings | {"save_every": str(every)})

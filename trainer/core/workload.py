@@ -18,7 +18,7 @@ from ..state.state import State
 
 
 class Workload(ABC):
-    """Trainer and Guard each have one. So would an adapter for a framework that owns its loop."""
+    """Trainer and Guard each have one, and so has a framework that owns its loop."""
 
     state: State
     history: History
@@ -28,6 +28,8 @@ class Workload(ABC):
     defers_update = False
     # True if its passes do change generators and buffers meanwhile, which a fault must then turn back.
     rewinds = False
+    # True if it goes on until it calls `Session.finish`, and each of its loops is a phase of its own.
+    owns_loop = False
     # A warning for the main rank to report once.
     warning: str | None = None
 
@@ -36,7 +38,7 @@ class Workload(ABC):
         return self.strategy.can_overlap_snapshot
 
     @abstractmethod
-    def assignments(self, plan: Plan, target: Target) -> Iterator[Assignment]:
+    def assignments(self, plan: Plan, target: Target, group: Group) -> Iterator[Assignment]:
         """The data of each step from the plan's position on."""
 
     @abstractmethod

@@ -88,7 +88,7 @@ class Stream:
         self.data, self.seed = data, seed
         dataset, per_step = data.dataset, data.size // data.micro_size
         # Hugging Face divides the count of take() or skip() among the shards, which selects other samples.
-        self.is_a_selection = _has_stage(dataset, ("Take", "Skip"))
+        self.is_a_selection = has_stage(dataset, ("Take", "Skip"))
         can_shard = hasattr(dataset, "shard") and not self.is_a_selection
         most = getattr(dataset, "num_shards", math.inf) if can_shard else 1
         self.shards = max(
@@ -163,7 +163,7 @@ class Stream:
         if not self.has_state:
             return "the stream has no state_dict, so resuming will read it again up to where it was"
         # Hugging Face replays the current chunk on resume, so a shuffle buffer could pass this short test.
-        if not _has_stage(dataset, ("BufferShuffled",)) and all(
+        if not has_stage(dataset, ("BufferShuffled",)) and all(
             read_on(_Shard(self, mark), _SAMPLES_COMPARED) == samples[mark.samples :][:_SAMPLES_COMPARED]
             for mark in marks
         ):
@@ -175,13 +175,13 @@ class Stream:
         )
 
 
-def _has_stage(stage: Any, kinds: tuple[str, ...]) -> bool:
+def has_stage(stage: Any, kinds: tuple[str, ...]) -> bool:
     """Whether a Hugging Face stream's pipeline has a stage whose class name starts with one of `kinds`."""
     if isinstance(stage, list | tuple):
-        return any(_has_stage(each, kinds) for each in stage)
+        return any(has_stage(each, kinds) for each in stage)
     inner = [value for name, value in getattr(stage, "__dict__", {}).items() if "ex_iterable" in name]
     name = type(stage).__name__
-    return (name.endswith("ExamplesIterable") and name.startswith(kinds)) or _has_stage(inner, kinds)
+    return (name.endswith("ExamplesIterable") and name.startswith(kinds)) or has_stage(inner, kinds)
 
 
 def _fingerprint(sample: Any) -> Any:

@@ -1,5 +1,6 @@
 """Collectives that a rank can abandon when its agent requests a regroup."""
 
+import collections
 import concurrent.futures
 import math
 import struct
@@ -45,7 +46,7 @@ class Group:
         )
         self._collectives = 0
         self._unfinished = False
-        self._message_capacity = 256
+        self._recent_sizes = collections.deque([256], maxlen=16)
 
     @property
     def mark(self) -> str | None:
@@ -98,15 +99,15 @@ class Group:
         if self.world_size == 1:
             return [message]
         while True:
-            capacity = self._message_capacity
+            capacity = max(self._recent_sizes)
             framed = (_LENGTH.pack(len(message)) + message)[:capacity].ljust(capacity, b"\0")
             rows = torch.empty(self.world_size, capacity, dtype=torch.uint8, device=self.device)
             self.all_gather(rows, as_tensor(framed).to(self.device))
             received = [row.data for row in rows.cpu().numpy()]
             ends = [_LENGTH.size + _LENGTH.unpack_from(row)[0] for row in received]
+            self._recent_sizes.append(max(ends) + min(max(ends), 1024) + 64)
             if max(ends) <= capacity:
                 return [bytes(row[_LENGTH.size : end]) for row, end in zip(received, ends, strict=True)]
-            self._message_capacity = max(ends) + min(max(ends), 1024)
 
     def _run(self, start: Callable[[Any], Any]) -> None:
         self._unfinished = True

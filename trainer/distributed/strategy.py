@@ -30,6 +30,8 @@ class Strategy:
     may_write_parameters = True
     # The tensors that `State.buffer_names` lists may differ by rank. Rank 0's are saved.
     buffers_differ = True
+    # The model may have DDP or FSDP2 in it.
+    has_wrappers = True
     # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = None
 

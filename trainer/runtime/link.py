@@ -1,6 +1,7 @@
 """A rank's link to the source of its plans: the agent, or a control core of its own under plain `python`."""
 
 import contextlib
+import json
 import math
 import os
 import queue
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from ...ops import system
 from ...ops.errors import OutlastError
-from ...ops.ipc.agent_channel import RUN_ID_VARIABLE, RUN_URL_VARIABLE, AgentChannel
+from ...ops.ipc.agent_channel import LAYOUTS_VARIABLE, RUN_ID_VARIABLE, RUN_URL_VARIABLE, AgentChannel
 from ...ops.ipc.framing import Unframer
 from ...ops.ipc.messages import (
     Crashed,
@@ -150,6 +151,10 @@ class Link(ABC):
     def on_signal(self, number: int) -> None:
         """Runs inside a signal handler."""
 
+    @abstractmethod
+    def layouts(self) -> list[dict[str, str]]:
+        """That of each phase that had a checkpoint when the rank started."""
+
     def report_fatal(self, error: OutlastError) -> None:
         """Ends the job from another thread, while the training thread is blocked."""
         self.send(
@@ -178,6 +183,9 @@ class AgentLink(Link):
 
     def send(self, message: FromRank) -> None:
         self._agent_channel.send(message)
+
+    def layouts(self) -> list[dict[str, str]]:
+        return json.loads(os.environ.get(LAYOUTS_VARIABLE, "[]"))
 
     def next_plan(self, ready: Ready) -> Plan:
         self.progress.show(Phase.AWAITING_PLAN)

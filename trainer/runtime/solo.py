@@ -54,13 +54,13 @@ class SoloLink(Link):
         store = open_store(run_url or os.environ.get(RUN_URL_VARIABLE) or default_url(script))
         rules = Rules(
             script=script,
-            accept_changes=_setting("ACCEPT_CHANGES", parse_switch, False),
+            accept_changes=setting("ACCEPT_CHANGES", parse_switch, False),
             retention=Retention(
-                _setting("KEEP_LAST", lambda text: parse_count(text, 1), Retention().keep_last),
-                _setting("KEEP_EVERY", lambda text: parse_count(text, 1), None),
+                setting("KEEP_LAST", lambda text: parse_count(text, 1), Retention().keep_last),
+                setting("KEEP_EVERY", lambda text: parse_count(text, 1), None),
             ),
         )
-        self._timeout_s = _setting("SAVE_TIMEOUT", parse_duration, DEFAULT_SAVE_TIMEOUT_S)
+        self._timeout_s = setting("SAVE_TIMEOUT", parse_duration, DEFAULT_SAVE_TIMEOUT_S)
         # A script names a URL again to resume it, and so does a notebook's cell that is run again.
         is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
         self._is_rerun_likely = bool(run_url) or is_interactive or rules.accept_changes
@@ -79,6 +79,9 @@ class SoloLink(Link):
 
     def may_be_rerun(self, is_alike: bool) -> bool:
         return is_alike or self._is_rerun_likely
+
+    def layouts(self) -> list[dict[str, str]]:
+        return self._run_state.run.record.layouts()
 
     def send(self, message: FromRank) -> None:
         if isinstance(message, Hello) and _last_terms[self.url] != self._run_state.run.record.term:
@@ -249,7 +252,7 @@ def explain_errors() -> None:
     sys.excepthook = hook
 
 
-def _setting(name: str, parse: Callable[[str], Any], default: Any) -> Any:
+def setting(name: str, parse: Callable[[str], Any], default: Any) -> Any:
     text = os.environ.get(f"OUTLAST_{name}", "").strip()
     try:
         return parse(text) if text else default

@@ -43,6 +43,11 @@ def run_seed() -> int:
     return _seed
 
 
+def rank_and_world_size() -> tuple[int, int]:
+    """As this process was started. They stay so in a loop whose ranks restart together."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
 def _pick_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")

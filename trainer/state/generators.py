@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
@@ -33,3 +34,38 @@ def generators_in(modules: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
         for name, value in vars(module).items()
         if type(value) in GENERATORS and value is not torch.default_generator
     }
+
+
+class GlobalGenerators:
+    """Those that a script draws from if it names none. Reading them is quick enough for each step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._module = None if device.type == "cpu" else torch.get_device_module(device)
+
+    def state_dict(self) -> dict[str, bytes]:
+        numpy: Any = np.random.get_state()
+        states = {
+            "torch": torch.default_generator.get_state().numpy().tobytes(),
+            "python": msgspec.msgpack.encode(random.getstate()),
+            "numpy": msgspec.msgpack.encode((numpy[0], numpy[1].tobytes(), *numpy[2:])),
+        }
+        if self._module:
+            states[self._device.type] = self._module.get_rng_state(self._device).numpy().tobytes()
+        return states
+
+    def load_state_dict(self, saved: Mapping[str, bytes] | None) -> None:
+        """A rank that a resize has added gets nothing, and keeps what its script has seeded."""
+        if not saved:
+            return
+        torch.default_generator.set_state(_as_tensor(saved["torch"]))
+        version, words, gauss = msgspec.msgpack.decode(saved["python"])
+        random.setstate((version, tuple(words), gauss))
+        kind, keys, *rest = msgspec.msgpack.decode(saved["numpy"])
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
+        if self._module and self._device.type in saved:
+            self._module.set_rng_state(_as_tensor(saved[self._device.type]), self._device)
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -16,7 +16,7 @@ class Stateful:
     """Any object with the two methods. `elsewhere` are the modules and optimizers that are saved apart."""
 
     def __init__(self, name: str, item: Any, elsewhere: Mapping[str, Any], is_checked: bool = True) -> None:
-        self.item, self.is_checked = item, is_checked
+        self.item, self.is_rewound = item, is_checked
         self.is_custom = is_checked and not is_torchs(item)
         self._objects = Objects(name, item.state_dict(), lambda: {**elsewhere, "self": item})
 
@@ -48,6 +48,8 @@ def is_plain_dict(item: Any) -> bool:
 
 
 class GeneratorState:
+    is_rewound = True
+
     def __init__(self, generator: torch.Generator) -> None:
         self.state_dict: Callable[[], Any] = generator.get_state
         self.load_state_dict = generator.set_state

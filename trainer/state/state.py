@@ -56,7 +56,7 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Builtin:
-    """Marks an object of Outlast's own, whose state_dict needs no help."""
+    """Marks an object of Outlast's own, whose state_dict needs no help. It may set `is_rewound`."""
 
     item: Any
 
@@ -146,11 +146,7 @@ class State:
     @property
     def other_parts(self) -> dict[str, Any]:
         """The script's objects other than modules and optimizers. A step may change them at any time."""
-        return {
-            name: part
-            for name, part in self._all().items()
-            if isinstance(part, GeneratorState) or (isinstance(part, Stateful) and part.is_checked)
-        }
+        return {name: part for name, part in self._all().items() if getattr(part, "is_rewound", False)}
 
     def enter_loop(self) -> None:
         for part in (*self._all_modules.values(), *self._optimizers.values()):

@@ -33,6 +33,7 @@ from ..logging.history import History
 from ..logging.publisher import Logger
 from ..runtime.link import Link
 from ..state.attributes import Kind
+from ..state.description import description_of
 from ..state.parts import saved_apart
 from ..state.state import Builtin, Named, State, Stepped
 from ..step.forward import ForwardState

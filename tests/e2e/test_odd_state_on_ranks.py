@@ -1,5 +1,7 @@
 """State that forward passes make or change, and odd optimizers, on several ranks."""
 
+import pytest
+
 from rig.jobs import fault
 
 
@@ -15,6 +17,18 @@ def test_under_a_guard_each_rank_gets_back_its_own_attributes_and_its_part_of_th
     assert job.faults == ["crash"] and job.events("restored")[0]["step"] > 0
     assert job.weights == calm.weights
     assert "Resume on 2 ranks" in node.run(script="odd.py", ranks=1, guard=True).error(2)
+
+
+@pytest.mark.parametrize("parts", [(["LateBuffer"], "adagrad")], ids=str)
+def test_what_a_step_has_changed_before_its_update_is_salvaged_as_it_was(node, parts):
+    calm = node.run(script="odd.py", url=node.folder / "calm", replicated=parts).finish()
+    faults = [fault("kill", 3, rank=1, where="body"), fault("kill", 6, rank=0, where="body")]
+    job = node.run(script="odd.py", replicated=parts, faults=faults).finish()
+    assert [(each["source"], each["step"]) for each in job.events("restored")] == [
+        ("salvage", 2),
+        ("salvage", 5),
+    ]
+    assert job.weights == calm.weights
 
 
 def test_idle_ranks_and_a_large_stash_are_each_warned_of_once(node):

@@ -14,7 +14,8 @@ from torch import nn
 from outlast.storage.checkpoint.codec import pack
 from outlast.trainer import Batches, Guard, Trainer, Validation, init
 
-options = SimpleNamespace(**{"faults": [], "guard": False, "wasteful": False} | json.loads(sys.argv[1]))
+defaults = {"faults": [], "guard": False, "replicated": None, "wasteful": False}
+options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 init(seed=0)
 
@@ -39,6 +40,17 @@ if options.guard:
         optimizer.step()
         scheduler.step()
         meet_faults(step, guard.rank)
+elif options.replicated:
+    model, odd, _ = build(*options.replicated, "none")
+    model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    guard = Guard({"model": model, "optimizer": odd.given}, data=Batches(samples(), 8))
+    for step in guard.steps(8):
+        odd.before(step)
+        model.zero_grad()
+        loss = loss_of(model, guard.batch)
+        meet_faults(step, guard.rank)
+        loss.backward()
+        odd.given.step()
 elif options.wasteful:
     model, odd, _ = build([], "listed", "none")
     model.register_forward_hook(lambda module, *_: setattr(module, "stash", torch.zeros(5_000_000)))
@@ -56,5 +68,5 @@ else:
     )
     for step in trainer.steps(8):
         meet_faults(step.number, trainer.rank)
-compared = model.named_parameters() if options.guard else model.state_dict().items()
+compared = model.named_parameters() if options.guard or options.replicated else model.state_dict().items()
 say("end", hash=xxhash.xxh3_64_hexdigest(pack(dict(sorted(compared)))))

@@ -45,6 +45,7 @@ class LateBuffer(Layer):
         if self.centre is None:
             self.centre = mean(x)
             self.register_buffer("mask", torch.tensor([0, 0, 0, -math.inf]))
+        self.centre.lerp_(mean(x), 0.1)
         return x - self.centre + (x + self.mask).softmax(1)
 
 

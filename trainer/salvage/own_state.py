@@ -46,7 +46,7 @@ class OwnState:
     def read(self, attributes_changed: bool) -> Entries:
         """Raises TooLarge."""
         state = self._state
-        if self._parts is None or attributes_changed or state.has_per_rank:
+        if self._parts is None or attributes_changed or state.has_per_rank or state.has_own_buffers:
             self._parts = codec.pack(state.own_states(with_attributes=True, thorough=False))
         if len(self._parts) > MAX_PARTS_BYTES:
             self.is_small = False

@@ -39,6 +39,8 @@ class ModuleState(Weights):
         self.is_custom = any(
             type(each).get_extra_state is not torch.nn.Module.get_extra_state for each in module.modules()
         )
+        # Whether the last `attributes_of_rank` held a buffer, whose value may change without a trace.
+        self.has_own_buffers = False
         self._watch: Watch | None = None
         # Each with its state at the start of the loop.
         self._generators: dict[str, tuple[Any, Any]] = {}
@@ -88,11 +90,14 @@ class ModuleState(Weights):
 
     def attributes_of_rank(self, thorough: bool = True) -> dict[str, tuple[Any, ...]]:
         """Those that no wrapper keeps alike on all ranks. DDP does so for the buffers that it began with."""
-        return {
+        own = {
             name: change
             for name, change in self.attributes(thorough).items()
-            if change[0] not in IN_STATE_DICT or (change[0] == Kind.BUFFER and name in self._past.shapes)
+            if change[0] not in IN_STATE_DICT
+            or (change[0] == Kind.BUFFER and self._is_reshaped(name, change[1]))
         }
+        self.has_own_buffers = any(change[0] == Kind.BUFFER for change in own.values())
+        return own
 
     def load(
         self, saved: Mapping[str, Any], attributes: Mapping[str, Any], of_rank: Mapping[str, Any] | None
@@ -157,6 +162,11 @@ class ModuleState(Weights):
         tensors = itertools.chain(self.module.parameters(), self.module.buffers())
         if self._watch:
             self._watch.apply(changes, next(tensors, torch.empty(0)).device)
+
+    def _is_reshaped(self, name: str, value: Shared | None) -> bool:
+        """Whether the buffer has appeared, vanished or changed shape, perhaps since the last save."""
+        shapes = _shapes_of({name: value and value.tensor})
+        return name in self._past.shapes or shapes.get(name) != self._shapes.get(name)
 
     def _note_shapes(self, state: dict[str, Any]) -> None:
         shapes = _shapes_of(state) if self._watch else {}

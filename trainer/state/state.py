@@ -128,6 +128,11 @@ class State:
         return bool(self._own)
 
     @property
+    def has_own_buffers(self) -> bool:
+        """Whether the last `own_states` held a buffer that has appeared or changed shape in training."""
+        return any(module.has_own_buffers for module in self._modules.values())
+
+    @property
     def is_sharded(self) -> bool:
         return any(map(is_sharded, self.parameters())) or any(map(is_sharding, self.optimizers))
 

@@ -19,7 +19,7 @@ def test_under_a_guard_each_rank_gets_back_its_own_attributes_and_its_part_of_th
     assert "Resume on 2 ranks" in node.run(script="odd.py", ranks=1, guard=True).error(2)
 
 
-@pytest.mark.parametrize("parts", [(["LateBuffer"], "adagrad")], ids=str)
+@pytest.mark.parametrize("parts", [(["LateBuffer"], "adagrad"), ([], "tensor_settings")], ids=str)
 def test_what_a_step_has_changed_before_its_update_is_salvaged_as_it_was(node, parts):
     calm = node.run(script="odd.py", url=node.folder / "calm", replicated=parts).finish()
     faults = [fault("kill", 3, rank=1, where="body"), fault("kill", 6, rank=0, where="body")]

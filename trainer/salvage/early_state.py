@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..common.tensors import copy_of, size_of
+from ..common.containers import tensors_in
+from ..common.tensors import copy_of, overwrite, size_of
 from ..common.torch_private import version_of
 from ..state.optimizers import all_parameters_of, family_of
 from ..state.state import State
@@ -45,6 +46,8 @@ class EarlyState:
         self._watched = self._parameters.copy()
         self._kept = {name: self._copy(name, part.state_dict()) for name, part in self._parts.items()}
         self._groups = [(group, self._copy_group(group)) for group in self._all_groups()]
+        # A tensor, such as a learning rate, is the script's own object, so it is put back in place.
+        self._settings = [(each, copy_of(each)) for _, kept in self._groups for each in tensors_in(kept)]
         self._versions = self._read_versions()
         return self.modules.remember()
 
@@ -58,6 +61,8 @@ class EarlyState:
             part.load_state_dict(self._copy(name, self._kept[name]))
         for group, settings in self._groups:
             group.update(self._copy_group(settings))
+        for live, value in self._settings:
+            overwrite(live, value)
         self._versions = self._read_versions()
 
     def _all_groups(self) -> list[dict[str, Any]]:
@@ -68,7 +73,6 @@ class EarlyState:
 
     @staticmethod
     def _copy_group(group: dict[str, Any]) -> dict[str, Any]:
-        # A tensor, such as a learning rate, is the script's own object, and changes only with the update.
         return {name: value for name, value in group.items() if name != "params"}
 
     def _copy(self, name: str, state: Any) -> Any:

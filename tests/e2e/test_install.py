@@ -20,7 +20,8 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_installed(tmp_path, source):
+def test_the_demo_runs_installed(tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It could point at this checkout.
     checkout, venv, elsewhere = tmp_path / "checkout", tmp_path / "venv", tmp_path / "elsewhere"
     shutil.copytree(
         ROOT, checkout, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "outlast-runs")

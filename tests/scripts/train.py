@@ -1,5 +1,6 @@
 """A Trainer with all that makes the same bits hard: dropout, BatchNorm, augmentation and loader workers."""
 
+import itertools
 import json
 import os
 import random
@@ -97,7 +98,8 @@ def digest():
 
 
 def inject_in_transfer(*_):
-    if any(frame.name == "send_state" for frame in traceback.extract_stack()):
+    """A rank that catches up encodes its own state only to send it."""
+    if ("catch_up", "encode") in itertools.pairwise(frame.name for frame in traceback.extract_stack()):
         maybe_inject("transfer", scheduler.last_epoch)
 
 

@@ -118,10 +118,12 @@ def test_a_fault_during_recovery_and_the_loss_of_every_rank(node, undisturbed):
 
 
 def test_a_script_with_a_collective_before_its_loop_is_restarted_whole(node, undisturbed):
-    job = node.run(barrier_first=True, faults=[fault("kill", 14, rank=1)]).finish()
-    assert job.faults == ["crash"]
+    job = node.run(barrier_first=True, faults=[fault("gate", 14, rank=None)])
+    job.wait_for_gate(2)
+    psutil.Process(job.pid_of(1)).kill()
+    assert job.finish().faults == ["crash"]
     assert "collective before its loop" in job.events("warning")[0]["message"]
-    assert [event["step"] for event in job.events("restored")] == [10]
+    assert [(event["source"], event["step"]) for event in job.events("restored")] == [("salvage", 13)]
     assert job.weights == undisturbed().weights
 
 

@@ -48,6 +48,7 @@ elif options.replicated:
         odd.before(step)
         model.zero_grad()
         loss = loss_of(model, guard.batch)
+        torch.distributed.barrier()  # So that the survivor has finished the step before.
         meet_faults(step, guard.rank)
         loss.backward()
         odd.given.step()

@@ -17,8 +17,8 @@ def steps_of(jobs, phase):
 def test_a_fault_in_any_phase_changes_no_bit_and_trains_no_finished_phase_again(node, undisturbed):
     job = node.run(script="phases.py", kills=KILLS).finish()
     assert job.faults == ["crash"] * 4
-    assert steps_of([job], 2) == [1, 2, *range(1, 7), *range(5, 9)]
-    assert steps_of([job], 3) == [*range(1, 7), *range(5, 9)]
+    assert steps_of([job], 2) == steps_of([job], 3) == list(range(1, 9))
+    assert [each["step"] for each in job.events("restored") if each["source"] == "salvage"] == [2, 6, 6]
     assert steps_of([job], 1).count(12) == 1
     assert job.weights == undisturbed(script="phases.py").weights
     assert [event["phase"] for event in job.events("phase_started")] == [2, 3]

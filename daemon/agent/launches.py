@@ -43,13 +43,19 @@ class Launches:
         self._node.restarts = order.restarts
         self._replace_at[rank] = now + order.wait_s
 
+    def salvage_and_kill(self, rank: Rank, now: float) -> None:
+        if rank in self._salvaging:
+            return
+        if rank.is_active and rank.hello and rank.hello.salvages and _may_salvage(rank):
+            self._salvaging[rank] = (rank.progress.ticks, now)
+            rank.send(Salvage())
+        else:
+            self._node.kill(rank)
+
     def halt(self, now: float) -> None:
         for rank in self._node.ranks.values():
-            if rank.hello and rank.hello.salvages and _may_salvage(rank):
-                self._salvaging[rank] = (rank.progress.ticks, now)
-                rank.send(Salvage())
-            elif rank.hello:
-                self._node.kill(rank)
+            if rank.hello:
+                self.salvage_and_kill(rank, now)
             elif rank.is_active:
                 rank.is_exit_expected = True
                 rank.signal(signal.SIGTERM)
@@ -74,9 +80,9 @@ class Launches:
             if now >= due and rank.exit_code is not None and self._node.can_launch:
                 del self._replace_at[rank]
                 self._announce(self._node.replace(rank))
+        self._end_salvages(now)
         if self._kill_at is None:
             return False
-        self._end_salvages(now)
         for rank in self._node.ranks.values() if now >= self._kill_at else ():
             if rank not in self._salvaging:
                 self._node.kill(rank)
@@ -99,4 +105,4 @@ class Launches:
 
 
 def _may_salvage(rank: Rank) -> bool:
-    return rank.is_active and not rank.has_salvaged and not rank.is_stopped()
+    return rank.exit_code is None and not rank.has_salvaged and not rank.is_stopped()

@@ -77,7 +77,7 @@ class Supervisor:
         timeout_s = 0 if has_messages else max(0, self._next_check - system.now())
         for rank, message in self._node.poll(timeout_s, self._uplink.sources):
             self._handle_signals()
-            if not rank.is_exit_expected:
+            if not rank.is_exit_expected or isinstance(message, SalvageDone):
                 self._receive(rank, message)
         self._handle_signals()
         now = system.now()
@@ -148,9 +148,12 @@ class Supervisor:
     def _fail(self, rank: Rank, fault: Fault) -> None:
         if self.stopping and fault.traceback and rank.hello:
             self._reporter.warn(f"while stopping, {fault.message}")
-        rank.is_exit_expected = True
-        if fault.kind != "crash":
+        if fault.kind == "hang":
+            # It may only be waiting for a hung peer on another node, and hold the last whole state.
+            self.launches.salvage_and_kill(rank, system.now())
+        elif fault.kind != "crash":
             self._node.kill(rank)
+        rank.is_exit_expected = True
         step = fault.step or self._reporter.job_status.progress.step
         rank.failure = p.Failed(rank.number, replace(fault, step=step, node=self._me.name))
         self._uplink.send(rank.failure)

@@ -40,7 +40,8 @@ class HangDetector:
         elapsed, self._last_check = min(now - self._last_check, MAX_COUNTED_GAP_S), now
         if self._timers.keys() != set(ranks):
             for timers in self._timers.values():
-                timers.without_moves_s = 0  # They may have been waiting for the rank that has just gone.
+                # They may have been waiting for the rank that has just gone.
+                timers.without_moves_s = timers.without_ticks_s = 0
         self._timers = {rank: self._timers.get(rank) or _RankTimers() for rank in ranks}
         for rank, timers in self._timers.items():
             self._update(rank, timers, elapsed)

@@ -1,6 +1,7 @@
 """A Hugging Face script that saves nothing itself. It calls protect() only if `protect` is set."""
 
 import os
+import sys
 
 import datasets
 import torch
@@ -59,6 +60,15 @@ if KIND == "dpo":
     texts = [[f"w{token}" for token in row] for row in tokens]
     pairs = [{"prompt": each[0], "chosen": " " + " ".join(each[1:]), "rejected": " w5 w6"} for each in texts]
     rows = datasets.Dataset.from_list(pairs)
+
+
+if folder := option("load"):
+    say_end(
+        peft.PeftModel.from_pretrained(model, folder)
+        if KIND == "sft"
+        else GPT2LMHeadModel.from_pretrained(folder)
+    )
+    sys.exit()
 
 
 class Trainer(Base):

@@ -116,8 +116,8 @@ class LocalState:
         point = self.restart_point
         if not self._workload.defers_update:
             self.position = None
-        elif point and self.position and not point.is_intact():  # The loop's body has changed the weights.
-            self.keep(self.position)
+        elif point and self.position and not point.is_intact(thorough=False):
+            self.keep(self.position)  # The loop's body has changed the weights.
 
     def mark_validated(self, plan: Plan, before: Position, scores: Scores) -> None:
         self.position = replace(before, made_in=(plan.term, plan.generation), validated=True, scores=scores)

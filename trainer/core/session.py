@@ -175,12 +175,12 @@ class Session:
         assert generation and generation.work
         plan, saver, generation.votes = generation.plan, generation.saver, votes
         position = self._local.mark_updated(plan, generation.work)
+        self._local.end_step()  # Before any collective, in which a peer may be lost.
         if plan.careful and (poisoned := self._local.poisoned(generation.group)):
             raise Poisoned(poisoned)
         recorded, stall_s = workload.history.add(row), saver.take_stall_s()
         if plan.rank == 0:
             link.send(StepDone(position.step, recorded, compute_times, stall_s))
-        self._local.end_step()
         self._snapshotter.prepare(plan)
         figures = self._validate(generation) if workload.is_validation_due(position, plan.skips) else None
         saver.after_step(self._position, votes)

@@ -14,6 +14,7 @@ from ..common.torch_private import version_of
 from ..state.optimizers import all_parameters_of, family_of
 from ..state.state import State
 from ..step.forward import ForwardState
+from .samples import Samples
 
 # A larger tensor in a script's own object, such as an average of the weights, is treated as a parameter is.
 _MAX_COPIED_BYTES = 4096
@@ -40,6 +41,7 @@ class EarlyState:
         """Call it before the first `keep` of each plan."""
         self.modules.start()
         self._parameters = list(self._weights())
+        self._samples = Samples(self._parameters)
 
     def keep(self) -> bool:
         """Returns whether an attribute of a module has changed since the last call. Raises TooLarge."""
@@ -49,11 +51,12 @@ class EarlyState:
         # A tensor, such as a learning rate, is the script's own object, so it is put back in place.
         self._settings = [(each, copy_of(each)) for _, kept in self._groups for each in tensors_in(kept)]
         self._versions = self._read_versions()
+        self._samples.keep()
         return self.modules.remember()
 
-    def is_intact(self) -> bool:
-        """Whether all that has no copy is as it was."""
-        return self._read_versions() == self._versions
+    def is_intact(self, thorough: bool = True) -> bool:
+        """Whether all that has no copy is as it was. Being thorough waits for the device."""
+        return self._read_versions() == self._versions and not (thorough and self._samples.have_changed())
 
     def put_back(self) -> None:
         self.modules.put_back()

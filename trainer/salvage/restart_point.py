@@ -100,8 +100,8 @@ class RestartPoint:
         if point:
             self._complete(point)
 
-    def is_intact(self) -> bool:
-        return self.point is not None and self._early.is_intact()
+    def is_intact(self, thorough: bool = True) -> bool:
+        return self.point is not None and self._early.is_intact(thorough)
 
     def is_put_back(self) -> bool:
         return self.is_intact() and self._early.modules.has_remembered_buffers()

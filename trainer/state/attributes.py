@@ -47,6 +47,9 @@ class Kind(enum.StrEnum):
 IN_STATE_DICT = (Kind.BUFFER, Kind.PARAMETER)
 _ABSENT = (Kind.ABSENT, None)
 _SCALARS = (type(None), bool, int, float, str)
+# What a LightningModule keeps for its trainer. Some of it holds addresses, which mean nothing elsewhere.
+_OF_LIGHTNING = {"_trainer", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state"}
+_INTERNALS = private.MODULE_INTERNALS | _OF_LIGHTNING
 
 
 class Change(NamedTuple):
@@ -172,7 +175,7 @@ class Watch:
         found: dict[int, tuple[str, tuple[torch.nn.Module, Any]]] = {}
         for prefix, module in self._modules.items():
             for name, value in vars(module).items():
-                if name in private.MODULE_INTERNALS or type(value) in _SCALARS or id(value) in found:
+                if name in _INTERNALS or type(value) in _SCALARS or id(value) in found:
                     continue
                 for path, helper in helpers_in(prefix + name, value, self.is_weight).items():
                     found.setdefault(id(helper), (path, (module, helper)))
@@ -354,7 +357,7 @@ class _Record:
         entries = {
             name: self.lookup(name)
             for name in names
-            if name not in private.MODULE_INTERNALS and name not in self._ignored and "." not in name
+            if name not in _INTERNALS and name not in self._ignored and "." not in name
             # weight_norm, spectral_norm and pruning compute these from parameters before each forward pass.
             if not (name in fields and (f"{name}_orig" in parameters or f"{name}_v" in parameters))
         }
@@ -379,7 +382,7 @@ def _is_plain(table: dict[str, Any]) -> bool:
     def is_plain(value: Any) -> bool:
         return all(map(is_plain, value)) if type(value) is tuple else type(value) in _SCALARS
 
-    return all(name in private.MODULE_INTERNALS or is_plain(value) for name, value in table.items())
+    return all(name in _INTERNALS or is_plain(value) for name, value in table.items())
 
 
 def _is_equal_scalar(old: Any, new: Any) -> bool:

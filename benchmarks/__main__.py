@@ -11,7 +11,7 @@ from pathlib import Path
 from rig.isolation import isolate
 from rig.servers import Minio
 
-from . import chart, checkpoints, goodput, memory, recovery, scale, steps
+from . import chart, checkpoints, frameworks, goodput, memory, recovery, scale, steps
 from .figures import table
 
 SUITES = {
@@ -22,6 +22,8 @@ SUITES = {
         recovery.node_freezes,
         goodput.goodput,
         steps.steps,
+        frameworks.framework_kills,
+        frameworks.framework_steps,
         checkpoints.stalls,
         checkpoints.transfers,
         memory.sizes,

@@ -61,9 +61,9 @@ class Outlast(Job):
 
 
 class Torchrun(Job):
-    def __init__(self, script: str = "with_ddp.py", ranks: int = 2, nodes: int = 1, **options: Any) -> None:
+    def __init__(self, script: str = "with_ddp.py", ranks: int = 2, nodes: int = 1, program: Path = PEERS / "torchrun", **options: Any) -> None:
         super().__init__(script, **options)
-        self._port, self._ranks, self._size = free_port(), ranks, nodes
+        self._port, self._ranks, self._size, self._program = free_port(), ranks, nodes, program
         for _ in range(nodes):
             self.add_node()
         self.coordinator = self.nodes[0]
@@ -77,7 +77,7 @@ class Torchrun(Job):
             f"--rdzv-conf={_QUICK_RENDEZVOUS},is_host={int(not self.nodes)}",
             "--local-addr=127.0.0.1",
         ]
-        command = [PEERS / "torchrun", *flags, _RESTARTS, _WATCHFUL, *self.script]
+        command = [self._program, *flags, _RESTARTS, _WATCHFUL, *self.script]
         self.nodes.append(self.spawn(command, **_FRESH_STORES))
 
 

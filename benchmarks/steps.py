@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from .figures import Figure
 from .jobs import Job
@@ -27,12 +27,16 @@ def steps(rounds: int) -> Iterator[Figure]:
                 "plain DDP": stack.enter_context(Torchrun(**work)),
                 "Outlast": stack.enter_context(Outlast(**work)),
             }
-            for job in jobs.values():
-                job.wait_for_steps(2, count=5)
-                job.freeze()
-            turns = [[_step_ms(job) for job in jobs.values()] for _ in range(_TURNS_PER_ROUND * rounds)]
-        samples = dict(zip(jobs, map(list, zip(*turns, strict=True)), strict=True))
+            samples = in_turns(jobs, rounds)
         yield Figure(f"calm step of {name}", "ms", samples, is_paired=True)
+
+
+def in_turns(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[float]]:
+    for job in jobs.values():
+        job.wait_for_steps(2, count=5)
+        job.freeze()
+    turns = [[_step_ms(job) for job in jobs.values()] for _ in range(_TURNS_PER_ROUND * rounds)]
+    return dict(zip(jobs, map(list, zip(*turns, strict=True)), strict=True))
 
 
 def _step_ms(job: Job) -> float:

@@ -14,7 +14,7 @@ scriptSource: ""
 scriptConfigMap: ""
 # Here and in env, quote what YAML would read as something else, such as "3.10", "010", "no" and "off".
 args: []
-# Further flags of `outlast run`, such as {save-interval: 5m, accept-changes: true}.
+# Further flags of `outlast run`, such as {protect: true, save-every: 50, save-interval: 5m}.
 flags: {}
 
 # How many pods to run. A change of this, or of suspend, keeps the Job.

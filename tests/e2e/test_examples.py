@@ -43,6 +43,20 @@ def test_the_gan_passes_a_drill(node):
     assert len(drill(node, "gan.py", "--steps=90", flags=flags)) == 3
 
 
+@pytest.mark.parametrize(
+    ("script", "arguments"),
+    [
+        ("lightning_classifier.py", []),
+        pytest.param("accelerate_loop.py", [], marks=pytest.mark.soak),
+        pytest.param("hugging_face.py", ["--layers=1", "--context=16", "--steps=12"], marks=pytest.mark.soak),
+        pytest.param("trl_lora.py", ["--context=16", "--steps=12"], marks=pytest.mark.soak),
+    ],
+)
+def test_a_frameworks_example_passes_a_drill(node, distilgpt2, script, arguments):
+    flags = ["--protect", "--save-every=500", "--nnodes=2", "--faults=nan,kill-rank,kill-node"]
+    assert drill(node, script, *arguments, flags=flags) == ["nan", "kill-rank", "add-node", "kill-node"]
+
+
 def test_the_language_model_passes_a_drill_with_lora(node, distilgpt2):
     flags = ["--nnodes=1", "--nproc-per-node=2", "--faults=kill-rank", f"{PRELOAD},peft"]
     assert drill(node, "causal_lm.py", *SMALL_LM, "--lora", "--steps=7", flags=flags) == ["kill-rank"]

@@ -155,7 +155,7 @@ class LoaderFeed:
         self._catch_up()
         own = self._position.own if self._source.keeps_workers else {}
         own = {name: data for name, data in own.items() if name.startswith(_OF_WORKERS)}
-        self._position, self._has_moved = Position(epoch, steps_done, {}, own), True
+        self._position, self._has_moved = Position(epoch, steps_done, own=own), True
         self._close_epoch(keep_workers=self._source.keeps_workers)
         if self.cutting.is_whole and not steps_done:
             self._open(is_resumed=False)
@@ -165,6 +165,8 @@ class LoaderFeed:
     def pieces(self) -> Iterator[Piece]:
         """Yields those of the next step, or none at the end of the epoch. All ranks must call it."""
         self._catch_up()
+        if self._position.is_over:
+            return
         self._has_moved = True
         with self._resuming():
             pieces = self._take() if self.cutting.is_whole and not self._reading.is_eager else self._agree()
@@ -332,6 +334,8 @@ class LoaderFeed:
             for _ in range(min(self._width, len(self._pending))):
                 self._position.advance(rank, self._pending.popleft()[0])
             self._rounds_done += 1
+            anatomy = self._source.anatomy
+            self._position.is_over = anatomy.is_dispatched and anatomy.given.end_of_dataloader
             self._is_at_end = self._rounds_done == self.rounds
             if self._looks_ahead and not self._is_at_end:
                 self._is_at_end = not self._batches.has_more()

@@ -62,11 +62,18 @@ def nodes_of(dataset: Any) -> int | None:
     return split and split.world_size
 
 
+def copy_of_hub_stream(dataset: Any) -> Any:
+    """It shares the stream's epoch. copy.copy() alone would share all of its attributes."""
+    dataset = copy.copy(dataset)
+    dataset.__dict__ = dict(vars(dataset))
+    return dataset
+
+
 def as_on_node(dataset: Any, ranks: int, rank: int) -> Any:
     """A Hugging Face stream as split_dataset_by_node would give it to that rank."""
     if not (split := dataset._distributed):
         return importlib.import_module("datasets.distributed").split_dataset_by_node(dataset, rank, ranks)
-    dataset = copy.copy(dataset)
+    dataset = copy_of_hub_stream(dataset)
     dataset._distributed = dataclasses.replace(split, rank=rank, world_size=ranks)
     return dataset
 

@@ -1,6 +1,6 @@
 """How far a loader has been read."""
 
-import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -24,11 +24,13 @@ class Position:
     steps: int = 0
     # An encoded StreamPosition for each of the layout's ranks, so that another rank can take it over.
     streams: dict[int, bytes] = field(default_factory=dict)
+    # Accelerate has dispatched its last batch. It could not be opened there.
+    is_over: bool = False
     # What differs by rank: the generators of the sampler, the data set and the workers.
     own: dict[str, bytes] = field(default_factory=dict)
 
     def copy(self) -> "Position":
-        return Position(self.epoch, self.steps, copy.copy(self.streams), copy.copy(self.own))
+        return dataclasses.replace(self, streams=dict(self.streams), own=dict(self.own))
 
     def advance(self, rank: int, loaded: Loaded) -> None:
         """`rank` is the layout's rank whose batch has been handed out."""
@@ -56,10 +58,11 @@ class Committed:
         self.own = _Own(self)
 
     def state_dict(self) -> bytes:
-        return msgspec.msgpack.encode((self.position.epoch, self.position.steps, self.position.streams))
+        position = self.position
+        return msgspec.msgpack.encode((position.epoch, position.steps, position.streams, position.is_over))
 
     def load_state_dict(self, saved: bytes) -> None:
-        self.position = Position(*msgspec.msgpack.decode(saved), self.position.own)
+        self.position = Position(*msgspec.msgpack.decode(saved), own=self.position.own)
         self._on_load()
 
 

@@ -1,7 +1,6 @@
 """Loads batches with the settings of the script's loader, each with what a worker needs to go on after it."""
 
 import contextlib
-import copy
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
@@ -131,7 +130,8 @@ class Streamed(IterableDataset[Loaded | None]):
             kept = {f"start {worker}": randomness.read()}
             if mark and mark.state is not None:
                 # A Hugging Face stream would begin each later pass at a state that it has once loaded.
-                dataset = copy.copy(dataset) if libraries.is_hub_stream(dataset) else dataset
+                if libraries.is_hub_stream(dataset):
+                    dataset = libraries.copy_of_hub_stream(dataset)
                 dataset.load_state_dict(codec.unpack(mark.state))
             batches = self._batches_of(iter(dataset))
             for _ in itertools.islice(batches, mark.batches if mark and mark.state is None else 0):

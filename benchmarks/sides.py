@@ -61,7 +61,14 @@ class Outlast(Job):
 
 
 class Torchrun(Job):
-    def __init__(self, script: str = "with_ddp.py", ranks: int = 2, nodes: int = 1, program: Path = PEERS / "torchrun", **options: Any) -> None:
+    def __init__(
+        self,
+        script: str = "with_ddp.py",
+        ranks: int = 2,
+        nodes: int = 1,
+        program: Path = PEERS / "torchrun",
+        **options: Any,
+    ) -> None:
         super().__init__(script, **options)
         self._port, self._ranks, self._size, self._program = free_port(), ranks, nodes, program
         for _ in range(nodes):

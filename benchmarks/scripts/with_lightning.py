@@ -29,7 +29,9 @@ class Model(L.LightningModule):
 
 
 rows = torch.arange(4096 * micro_size) % len(x)
-saves = L.pytorch.callbacks.ModelCheckpoint(".", "last", every_n_train_steps=options.save_every, enable_version_counter=False)
+saves = L.pytorch.callbacks.ModelCheckpoint(
+    ".", "last", every_n_train_steps=options.save_every, enable_version_counter=False
+)
 trainer = L.Trainer(
     accelerator="cpu",
     devices=2,

@@ -19,12 +19,12 @@ import msgspec
 from ...ops.imports import importing_for_good
 from ...ops.ipc.agent_channel import CHANNEL_VARIABLE, LAZY_GLOO_VARIABLE
 from ...ops.ipc.rank_progress import RankProgress
+from ..preload.import_checks import ImportChecker
+from ..preload.import_record import Entry, ImportRecord, ImportRecorder, has_stepped
+from ..preload.import_replay import replay_imports
 from ..settings import Command
 from .bootstrap import import_root
 from .fork_protocol import MAX_PACKET_BYTES, SHIELDED, Child, Preloaded, Preloading
-from .import_checks import ImportChecker
-from .import_record import Entry, ImportRecord, ImportRecorder, has_stepped
-from .import_replay import replay_imports
 from .orphans import die_with_parent
 
 _POLL_S = 0.05

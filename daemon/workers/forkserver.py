@@ -17,11 +17,11 @@ import msgspec
 
 from ...ops.imports import importing_for_good
 from ...ops.ipc.agent_channel import CHANNEL_VARIABLE
+from ..preload.import_replay import NVML_CHECK
 from ..settings import Command
 from .auto_preload import AutoPreloader
 from .bootstrap import cold_command, import_root, run_script
 from .fork_protocol import MAX_PACKET_BYTES, SHIELDED, Child, Exited, Forked, Launch, Loaded, Setup
-from .import_replay import NVML_CHECK
 from .orphans import adopt_orphans, clear_children, die_with, kill_children
 
 

@@ -127,7 +127,6 @@ def test_a_hung_a_frozen_and_a_raising_rank_cost_only_the_step_in_flight(node):
     faults = [fault("hang", 3, rank=1), fault("freeze", 6), fault("raise", 9, rank=1)]
     job = run(node, 2, "--step-timeout=4s", faults=faults).finish()
     assert job.faults == ["hang", "hang", "crash"]
-    assert [(event["step"], event["source"]) for event in job.events("restored")] == [
-        (n, "salvage") for n in (2, 5, 8)
-    ]
+    assert [event["source"] for event in job.events("restored")] == ["salvage"] * 3
+    assert steps_redone(job) == [0, 0, 0]
     assert job.weights == calm.finish().weights

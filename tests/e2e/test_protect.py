@@ -16,7 +16,7 @@ WORKERS = {"num_workers": 2}
 
 
 def run(node, ranks, *flags, **options):
-    return node.run("--protect", "--max-restarts=20", *flags, ranks=ranks, **options)
+    return node.run("--protect", "--max-restarts=6", *flags, ranks=ranks, **options)
 
 
 def cases(in_ci, others):
@@ -71,7 +71,8 @@ def test_faults_cost_at_most_the_step_in_flight_and_change_no_bit(node, options)
     ]
     first = run(node, 2, faults=faults, **options)
     first.wait_for_gate()
-    assert first.metric("outlast_step") == 8
+    first.wait_for(lambda: first.metric("outlast_step") == 8, "the step in the metrics")
+    assert first.metric("outlast_loss") > 0
     stop_at_gate(first, 9)
     assert first.faults == ["crash", "nan", "crash", "nan", "preempted"]
     assert saved_steps(node.url) == [0, 9]
@@ -97,6 +98,7 @@ def test_faults_cost_at_most_the_step_in_flight_and_change_no_bit(node, options)
             "TRL with LoRA": SFT,
             "Hugging Face, stream": HF | {"stream": True, "rows": 48, "arguments": {"max_steps": 18}},
             "Lightning, manual": LIGHTNING | {"manual": True, "rows": 24},
+            "Lightning, FSDP2": LIGHTNING | {"strategy": "fsdp2"},
         },
     ),
 )

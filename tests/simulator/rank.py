@@ -94,9 +94,6 @@ class ModelRank(Link):
             self._next_plan = message
         self.changed.notify()
 
-    def layouts(self):
-        return []
-
     def next_plan(self, ready):
         self.progress.show(Phase.AWAITING_PLAN)
         self.send(ready)

@@ -94,5 +94,6 @@ class RunningTotals:
         return {"sums": pack((self._trainer._tr_loss.item(), self._trainer.current_flos))}
 
     def load_state_dict(self, saved: Mapping[str, bytes] | None) -> None:
-        loss, self._trainer.current_flos = unpack(saved["sums"]) if saved else (0.0, 0)
+        loss, flos = unpack(saved["sums"]) if saved else (0, 0)
+        self._trainer.current_flos = float(flos)  # The ranks gather it, so its type must be the same on all.
         self._trainer._tr_loss.fill_(loss)

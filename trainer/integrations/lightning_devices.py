@@ -62,6 +62,8 @@ def fit_to_job(trainer: Any) -> None:
     strategy.parallel_devices = (devices[:local_size] * world_size)[: world_size if rest else local_size]
     strategy.num_nodes = 1 if rest else nodes
     strategy._launcher = None
+    if hasattr(strategy, "_data_parallel_size"):
+        strategy._data_parallel_size, strategy._tensor_parallel_size = world_size, 1
 
 
 def refusal_of(trainer: Any) -> Exception | None:
@@ -69,6 +71,9 @@ def refusal_of(trainer: Any) -> Exception | None:
     for kind in type(strategy).__mro__:
         if kind.__name__ in _REFUSED:
             return refuse(*_REFUSED[kind.__name__])
+    # With "auto", the strategy splits the model among the devices of each node.
+    if getattr(strategy, "_tensor_parallel_size", 1) != 1:
+        return refuse("a trainer with tensor parallelism", "For FSDP2 alone, set tensor_parallel_size=1.")
     launcher = type(strategy._launcher).__name__
     if "MultiProcessing" in launcher:
         return refuse(

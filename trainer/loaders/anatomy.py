@@ -22,12 +22,14 @@ class Anatomy:
         self.dataset: Any = None if self.is_opaque else self.loader.dataset
         self.is_stream = isinstance(self.dataset, IterableDataset)
         # What gives this rank's indices, the same before Accelerate shared it out, and the sampler in that.
-        self.indices = self.batch_sampler = self.sampler = None
+        self.indices: Any = None
+        self.batch_sampler: Any = None
+        self.sampler: Any = None
         if not (self.is_opaque or self.is_stream):
             self.indices = self.loader.batch_sampler if self.is_batched else self.loader.sampler
             is_shared = libraries.is_batch_shard(self.indices)
-            self.batch_sampler: Any = self.indices.batch_sampler if is_shared else self.indices
-            self.sampler: Any = getattr(self.batch_sampler, "sampler", None)
+            self.batch_sampler = self.indices.batch_sampler if is_shared else self.indices
+            self.sampler = getattr(self.batch_sampler, "sampler", None)
 
     @property
     def is_batched(self) -> bool:

@@ -151,9 +151,9 @@ class Link(ABC):
     def on_signal(self, number: int) -> None:
         """Runs inside a signal handler."""
 
-    @abstractmethod
     def layouts(self) -> list[dict[str, str]]:
         """That of each phase that had a checkpoint when the rank started."""
+        return []
 
     def report_fatal(self, error: OutlastError) -> None:
         """Ends the job from another thread, while the training thread is blocked."""

@@ -17,6 +17,7 @@ class _Message(msgspec.Struct, array_like=True):
     wants_extra: bool
     # The size of rank 0's buffers, if they follow in a broadcast.
     buffer_bytes: int
+    removed: list[str]
 
 
 _MESSAGES = msgspec.msgpack.Decoder(_Message)
@@ -47,14 +48,14 @@ class Peers:
     def _gather(self, own: Entries | None, value: Any, is_extra: bool, wants_extra: bool) -> list[_Message]:
         group, sent = self._group, self.sent or {}
         changed = own and {name: data for name, data in own.items() if sent.get(name) != data}
-        buffers = b""
+        removed, buffers = [name for name in sent if name not in (own or {})], b""
         if changed and group.rank:
             changed.pop(BUFFERS, None)
             changed.pop(BUFFER_NAMES, None)
         elif changed and group.world_size > 1 and not group.can_enclose(len(changed.get(BUFFERS, b""))):
             buffers = changed.pop(BUFFERS, b"")
         message = _Message(
-            msgspec.Raw(msgspec.msgpack.encode(value)), changed, is_extra, wants_extra, len(buffers)
+            msgspec.Raw(msgspec.msgpack.encode(value)), changed, is_extra, wants_extra, len(buffers), removed
         )
         messages = [_MESSAGES.decode(data) for data in group.gather_messages(msgspec.msgpack.encode(message))]
         if (first := messages[0]).buffer_bytes and first.changed is not None:
@@ -62,8 +63,12 @@ class Peers:
             group.broadcast(data := data.to(group.device), 0)
             first.changed[BUFFERS] = data.cpu().numpy().tobytes()
         self.by_rank = [
-            None if message.changed is None else (known or {}) | message.changed
+            None if message.changed is None else _without(known or {}, message.removed) | message.changed
             for known, message in zip(self.by_rank, messages, strict=True)
         ]
         self.sent = own
         return messages
+
+
+def _without(entries: Entries, names: list[str]) -> Entries:
+    return {name: data for name, data in entries.items() if name not in names} if names else entries

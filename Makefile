@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test unit soak bench lint dashboard image-test clean
+.PHONY: demo test unit soak oldest bench lint dashboard image-test clean
 
 demo: $(INSTALLED)
 	$(BIN)/outlast demo
@@ -15,6 +15,9 @@ unit: $(INSTALLED)
 
 soak: $(INSTALLED)
 	FUZZ_FACTOR=20 $(BIN)/pytest -n 3 -rP --timeout 3600 -m 'soak or fuzz' $(ARGS)
+
+oldest: .oldest/.installed
+	.oldest/bin/pytest -n 2 -m '' tests/e2e/test_protect.py tests/e2e/test_loaders.py $(ARGS)
 
 bench: .peers/.installed
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
@@ -42,5 +45,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	.peers/bin/pip install --quiet -c constraints.txt -r benchmarks/peers.txt
 	touch $@
 
+.oldest/.installed: pyproject.toml constraints.txt tests/oldest.txt
+	$(PYTHON) -m venv .oldest
+	.oldest/bin/pip install --quiet -c constraints.txt -c tests/oldest.txt -e '.[dev]'
+	touch $@
+
 clean:
-	rm -rf .venv .peers .tools build dist *.egg-info
+	rm -rf .venv .oldest .peers .tools build dist *.egg-info

@@ -50,7 +50,7 @@ def assert_same_end(job, other):
                 "rows": 60,
                 "settings": {
                     "limit_train_batches": 12,
-                    "val_check_interval": 5,
+                    "val_check_interval": 7,
                     "max_epochs": -1,
                     "max_steps": 18,
                 },
@@ -98,6 +98,7 @@ def test_faults_cost_at_most_the_step_in_flight_and_change_no_bit(node, options)
             "TRL with LoRA": SFT,
             "Hugging Face, stream": HF | {"stream": True, "rows": 48, "arguments": {"max_steps": 18}},
             "Lightning, manual": LIGHTNING | {"manual": True, "rows": 24},
+            "Hugging Face, FSDP2": HF | {"fsdp": 2},
             "Lightning, FSDP2": LIGHTNING | {"strategy": "fsdp2"},
         },
     ),
@@ -227,6 +228,7 @@ def test_an_exported_folder_loads_as_the_trained_model(node, kind):
     ("options", "words"),
     [
         (LIGHTNING | {"strategy": "ddp_spawn"}, "ddp_spawn"),
+        pytest.param(HF | {"fsdp": 1}, "the older FSDP", marks=soak),
         pytest.param(HF | {"arguments": {"use_cpu": False, "ddp_backend": None}}, "use_cpu=True", marks=soak),
     ],
 )

@@ -37,3 +37,5 @@ def hash_of(model):
 
 def say_end(model, **values):
     say("end", hash=hash_of(model), **values)
+    if "TORCHELASTIC_RUN_ID" in os.environ and "OUTLAST_RUN_URL" not in os.environ:
+        os._exit(0)  # Under torchrun, gloo's threads now and then abort the process as Python shuts down.

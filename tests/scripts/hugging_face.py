@@ -124,6 +124,16 @@ if option("scaler"):  # Accelerate makes one only for a GPU.
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**125, growth_interval=3)
     trainer.accelerator.native_amp = True
     trainer.accelerator.state._mixed_precision = "fp16"
+if option("fsdp"):  # Accelerate turns it on only for GPUs.
+    import accelerate
+
+    state, trainer.is_fsdp_enabled = trainer.accelerator.state, True
+    state.distributed_type = accelerate.DistributedType.FSDP
+    state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=option("fsdp"),
+        auto_wrap_policy="transformer_based_wrap",
+        cpu_ram_efficient_loading=False,
+    )
 if option("protect"):
     from outlast.trainer import protect
 

@@ -29,9 +29,15 @@ class ShuffledStream(IterableDataset):
 
     def __iter__(self):
         info = get_worker_info()
-        rows = list(range(RANK, ROWS, WORLD_SIZE))[info.id if info else 0 :: info.num_workers if info else 1]
-        while rows:
-            yield Rows()[rows.pop(random.randrange(len(rows)))]
+        self.rows = list(range(RANK, ROWS, WORLD_SIZE))[
+            info.id if info else 0 :: info.num_workers if info else 1
+        ]
+        return self
+
+    def __next__(self):
+        if not self.rows:
+            raise StopIteration
+        return Rows()[self.rows.pop(random.randrange(len(self.rows)))]
 
 
 class OwnLoader:

@@ -141,7 +141,7 @@ class _Combined:
         self._length = _length_of(combined)
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, _, _ in iter(self._combined))
+        return (batch for batch, _, _ in self._combined)
 
     def __len__(self) -> int:
         if self._length is None:

@@ -48,6 +48,17 @@ def resumes_exactly(stream: Any) -> bool:
     return has_state and not has_stage(stream, ("BufferShuffled",))
 
 
+def iterate(items: Iterable[Any]) -> Iterator[Any]:
+    """Calls iter() once and at once. An object that is its own iterator would start over at each call."""
+
+    def rest(iterator: Iterator[Any]) -> Iterator[Any]:
+        with contextlib.suppress(StopIteration):
+            while True:
+                yield next(iterator)
+
+    return rest(iter(items))
+
+
 class Reader:
     """`seeds` is the state of the generator from which torch draws the workers' seeds."""
 
@@ -133,7 +144,7 @@ class Streamed(IterableDataset[Loaded | None]):
                 if libraries.is_hub_stream(dataset):
                     dataset = libraries.copy_of_hub_stream(dataset)
                 dataset.load_state_dict(codec.unpack(mark.state))
-            batches = self._batches_of(iter(dataset))
+            batches = self._batches_of(iterate(dataset))
             for _ in itertools.islice(batches, mark.batches if mark and mark.state is None else 0):
                 pass
         if has_own and name in resume.kept:

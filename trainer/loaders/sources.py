@@ -18,7 +18,7 @@ from .layout import Layout
 from .orders import Order, RecordedOrder
 from .position import Position
 from .randomness import Randomness, keeping_globals
-from .reader import Indexed, Loaded, Reader, Resume, Streamed, resumes_exactly
+from .reader import Indexed, Loaded, Reader, Resume, Streamed, iterate, resumes_exactly
 
 _READ_AGAIN = "resuming reads its epoch again up to where it was, and needs the same rows each time"
 
@@ -265,7 +265,7 @@ class OpaqueSource(Source):
             own["start"] = self.order.read()
             if "loader" in own:
                 loader.load_state_dict(codec.unpack(own["loader"]))
-            batches = iter(loader)
+            batches = iterate(loader)
             collections.deque(itertools.islice(batches, 0 if "loader" in own else done), maxlen=0)
         return (
             Loaded(batch, 0, {"loader": codec.pack(loader.state_dict())} if self._has_state else {})

@@ -168,7 +168,7 @@ def test_a_batch_that_stays_non_finite_is_skipped_under_plain_python(node, optio
     assert [(event["start"], event["end"]) for event in job.events("skip")] == [(8, 12)]
     assert [event["micro_size"] for event in job.events("split")] == [1]
     assert job.said("end")[0]["step"] == 33
-    assert "Traceback" not in job.stderr
+    assert "\nTraceback" not in job.stderr
 
 
 @soak

@@ -21,6 +21,7 @@ from .anatomy import Anatomy
 from .cutting import Cutting
 from .layout import Layout, settled
 from .position import Committed, Position
+from .randomness import keeping_globals
 from .reader import Loaded
 from .sources import IndexSource, OpaqueSource, Peekable, Source, Step, StreamSource
 
@@ -158,8 +159,9 @@ class LoaderFeed:
         self._position, self._has_moved = Position(epoch, steps_done, own=own), True
         self._close_epoch(keep_workers=self._source.keeps_workers)
         if self.cutting.is_whole and not steps_done:
-            self._open(is_resumed=False)
-        elif not self.cutting.is_whole:
+            return self._open(is_resumed=False)
+        # An epoch that goes on from a framework's checkpoint has had its draw.
+        with keeping_globals() if steps_done else contextlib.nullcontext():
             self._source.draw_seeds(self._position)
 
     def pieces(self) -> Iterator[Piece]:
@@ -177,7 +179,7 @@ class LoaderFeed:
 
     @property
     def is_at_end(self) -> bool:
-        """Whether the last piece, or the last step that was taken all at once, was the last of its epoch."""
+        """Whether the last piece was the last of its epoch."""
         return self._is_at_end
 
     def commit(self) -> None:
@@ -348,19 +350,20 @@ class LoaderFeed:
         step = Step(self._take()) if is_whole else next(self._batches, Step())
         left = None if self.rounds is None else self.rounds - self.steps_done * self.layout.accumulate
         if isinstance(source, IndexSource) and self.layout.order != "unknown" and left is not None:
-            passes, self._is_at_end = len(step), left <= self.layout.accumulate
+            passes, is_last = len(step), left <= self.layout.accumulate
             self.batches_in_step = min(left, self.layout.accumulate) * self.layout.ranks
         else:
             own = (len(step), sum(portion for _, portion in step), step.is_last)
             counts, portions, are_last = zip(*group.gather(own, tuple[int, float, bool]), strict=True)
             self.batches_in_step = sum(portions)
-            self._is_at_end = all(are_last) or (left is not None and left <= self.layout.accumulate)
+            is_last = all(are_last) or (left is not None and left <= self.layout.accumulate)
             passes = 0 if not self.batches_in_step else max(counts) if is_whole else self.cutting.passes
         if step:
             self._last_batch = step[-1][0]
         padding = [(self._padding(step), 0.0)] * (passes - len(step)) if passes > len(step) else []
         device = None if is_whole else getattr(source.anatomy.shell, "device", None)
-        for batch, portion in [*step, *padding][:passes]:
+        for number, (batch, portion) in enumerate([*step, *padding][:passes], 1):
+            self._is_at_end = is_last and number == passes
             yield Piece(to_device(batch, device, fresh=False) if device else batch, portion)
 
     def _padding(self, step: Step) -> Any:

@@ -52,6 +52,7 @@ class EarlyState:
         self._settings = [(each, copy_of(each)) for _, kept in self._groups for each in tensors_in(kept)]
         self._versions = self._read_versions()
         self._samples.keep()
+        self._trains = [each.requires_grad for each in self._parameters]
         return self.modules.remember()
 
     def is_intact(self, thorough: bool = True) -> bool:
@@ -60,6 +61,10 @@ class EarlyState:
 
     def put_back(self) -> None:
         self.modules.put_back()
+        # A step with several optimizers may freeze some parameters for a while.
+        for parameter, trains in zip(self._parameters, self._trains, strict=True):
+            if parameter.requires_grad != trains:
+                parameter.requires_grad_(trains)
         for name, part in self._parts.items():
             part.load_state_dict(self._copy(name, self._kept[name]))
         for group, settings in self._groups:

@@ -8,7 +8,8 @@ from workloads import options, stamp
 
 set_seed(0)
 width, layers = (192, 4) if options.model == "gpt" else (32, 1)
-model = GPT2LMHeadModel(GPT2Config(512, 64, width, layers, n_head=4, bos_token_id=0, eos_token_id=0))
+sizes = {"vocab_size": 512, "n_positions": 64, "n_embd": width, "n_layer": layers, "n_head": 4}
+model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(512, (8192, 64))]
 
 

@@ -239,6 +239,8 @@ class LoaderFeed:
 
     def _close_epoch(self, keep_workers: bool) -> None:
         self._batches, self._is_at_end = None, False
+        # Only what is read ahead with a step's last batch is still unused when the step ends.
+        self._is_last_in_step = True
         # Batches that have been read ahead, each with the generators from before, if reading changed them.
         self._pending: collections.deque[tuple[Loaded, bytes]] = collections.deque()
         if not keep_workers and hasattr(self, "_source"):
@@ -307,11 +309,11 @@ class LoaderFeed:
         anatomy, pending = self._source.anatomy, self._pending
         is_read_ahead = anatomy.shell is not None or self._looks_ahead
         is_watched = is_read_ahead and not getattr(anatomy.loader, "num_workers", 0)
-        read = self._source.reading.read if is_watched else bytes
         for each in early:
             pending.append((each, ahead))
             yield each.batch
         while True:
+            read = self._source.reading.read if is_watched and self._is_last_in_step else bytes
             before = read()
             if not (each := next(loaded, None)):
                 return
@@ -332,7 +334,8 @@ class LoaderFeed:
             if limit is None
             else min(self.layout.accumulate, limit - self._rounds_done)
         )
-        for batch in itertools.islice(self._batches, max(count, 0)):
+        self._is_last_in_step = count == 1
+        for number, batch in enumerate(itertools.islice(self._batches, max(count, 0)), 1):
             for _ in range(min(self._width, len(self._pending))):
                 self._position.advance(rank, self._pending.popleft()[0])
             self._rounds_done += 1
@@ -341,6 +344,7 @@ class LoaderFeed:
             self._is_at_end = self._rounds_done == self.rounds
             if self._looks_ahead and not self._is_at_end:
                 self._is_at_end = not self._batches.has_more()
+            self._is_last_in_step = number + 1 >= count
             yield Piece(batch)
 
     def _agree(self) -> Iterator[Piece]:

@@ -43,13 +43,14 @@ def test_the_gan_passes_a_drill(node):
     assert len(drill(node, "gan.py", "--steps=90", flags=flags)) == 3
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("script", "arguments"),
     [
         ("lightning_classifier.py", []),
-        pytest.param("accelerate_loop.py", [], marks=pytest.mark.soak),
-        pytest.param("hugging_face.py", ["--layers=1", "--context=16", "--steps=12"], marks=pytest.mark.soak),
-        pytest.param("trl_lora.py", ["--context=16", "--steps=12"], marks=pytest.mark.soak),
+        ("accelerate_loop.py", []),
+        ("hugging_face.py", ["--layers=1", "--context=16", "--steps=18"]),
+        ("trl_lora.py", ["--context=16", "--steps=18"]),
     ],
 )
 def test_a_frameworks_example_passes_a_drill(node, distilgpt2, script, arguments):

@@ -60,11 +60,17 @@ def assert_each_row_once_an_epoch(rows, epochs=3):
 @pytest.mark.parametrize("loader", cases(LOADERS, 3) + cases(UNKNOWN_ORDERS, 0))
 def test_faults_change_no_row_and_no_bit_and_a_kill_costs_only_the_step_in_flight(node, loader):
     calm = run(node, 2, url=node.folder / "calm", noise=0.1, **loader)
-    faults = [fault("kill", 2, rank=1), fault("kill", 4), fault("nan", 7, rank=1), fault("kill", 9, rank=1)]
+    faults = [
+        fault("nan", 2),
+        fault("kill", 3, rank=1),
+        fault("kill", 4),
+        fault("nan", 7, rank=1),
+        fault("kill", 9, rank=1),
+    ]
     job = run(node, 2, noise=0.1, faults=faults, save_every=5, **loader).finish()
-    assert job.faults == ["crash", "crash", "nan", "crash"]
-    assert steps_redone(job) == [0, 0, 1, 0]
-    assert [each["step"] for each in job.said("restored")] == [2, 4, 6, 9]
+    assert job.faults == ["nan", "crash", "crash", "nan", "crash"]
+    assert steps_redone(job) == [1, 0, 0, 1, 0]
+    assert [each["step"] for each in job.said("restored")] == [1, 3, 4, 6, 9]
     assert_each_row_once_an_epoch(rows_by_step(job))
     assert rows_by_step(job) == rows_by_step(calm.finish())
     assert job.said("end")[0] == calm.said("end")[0]

@@ -139,6 +139,8 @@ class LoaderData(GuardData):
         self._pieces: list[Piece] = []
 
     def target(self, steps: int | None, epochs: int | None) -> Target:
+        if self._feed.epoch < 0:
+            self._feed.commit()  # A rollback to step 0 needs the sampler's first generator.
         length, count = self._feed.length, self._feed.layout.accumulate
         is_known = length is not None and self._feed.layout.rows
         return Target.of_loader(-(-length // count) if length and is_known else None, steps, epochs)

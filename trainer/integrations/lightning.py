@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...storage.run.weights import ABOUT
+from ..common.kinds import is_a
 from ..data.target import Target
 from ..salvage.updates import before_first_update
 from ..state.state import Builtin, OfFirstRank, Stepped
 from .driver import Driver, Options
-from .lightning_data import Data
+from .lightning_data import KEEP_ACCUMULATION, Data
 from .lightning_devices import TESTED, package_of, refusal_of
 from .lightning_logs import LoggedNames, LoggedSums
 from .lightning_state import CallbackStates, HookState, LoopState
@@ -66,13 +67,21 @@ class _Fit:
         trainer, self._is_in_stage = self._trainer, True
         if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
             raise refuse("a training_step that takes dataloader_iter", "Have it take a batch.")
-        if any(type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks):
-            raise refuse(
-                "GradientAccumulationScheduler", "Set one accumulate_grad_batches for the whole run."
-            )
+        for each in trainer.callbacks:
+            if self._is_a(each, "GradientAccumulationScheduler"):
+                raise refuse("GradientAccumulationScheduler", KEEP_ACCUMULATION)
+            # It ends with an epoch that has no steps, to measure the statistics again.
+            if self._is_a(each, "StochasticWeightAveraging") and each._model_contains_batch_norm:
+                raise refuse(
+                    "StochasticWeightAveraging of a model with BatchNorm",
+                    "Use WeightAveraging, from Lightning 2.6, which averages the buffers too.",
+                )
         if self._driver.is_resumed:
             self._patches.set(trainer, "num_sanity_val_steps", 0)
         return run()
+
+    def _is_a(self, callback: Any, name: str) -> bool:
+        return is_a(callback, package_of(self._trainer), name)
 
     def _run_epochs(self, advance: Callable[[], None]) -> None:
         """Called for the first epoch, it runs them all, because a rollback may go back to an earlier one."""
@@ -115,6 +124,9 @@ class _Fit:
         optimizers = [each for each in trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
         parts: dict[str, Any] = {f"optimizer {n}": Stepped(each) for n, each in enumerate(optimizers)}
         parts |= {f"scheduler {n}": each.scheduler for n, each in enumerate(trainer.lr_scheduler_configs)}
+        # WeightAveraging leaves its model out of its state_dict.
+        averagers = [each for each in trainer.callbacks if self._is_a(each, "WeightAveraging")]
+        parts |= {f"average {n}": each._average_model for n, each in enumerate(averagers)}
         parts |= {
             "callbacks": OfFirstRank(CallbackStates(trainer)),
             "hooks": OfFirstRank(HookState(trainer), is_checked=False),
@@ -158,8 +170,10 @@ class _Fit:
                 self._data.begin_epoch()
 
     def _begin_epoch(self, is_repeated: bool = False) -> None:
+        accumulate = self._trainer.accumulate_grad_batches
         with self._data.reloading() if is_repeated else contextlib.nullcontext():
             self._epochs.on_advance_start()
+        self._data.require_accumulation(accumulate)
         self._begun_epoch = self._trainer.current_epoch
 
     def _finish_epoch(self, has_tail: bool) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 from ..loaders.anatomy import Anatomy
 from ..loaders.feed import LoaderFeed, Piece, Reading
 from .driver import Driver
-from .patches import Patches
+from .patches import Patches, refuse
+
+KEEP_ACCUMULATION = "Set one accumulate_grad_batches for the whole run."
 
 
 class Data:
@@ -49,11 +51,17 @@ class Data:
         self._driver.begin_pass()
         return piece.batch, 0, 0
 
+    def require_accumulation(self, expected: int) -> None:
+        if self._trainer.accumulate_grad_batches != expected:
+            raise refuse("a trainer whose hooks change accumulate_grad_batches", KEEP_ACCUMULATION)
+
     def begin_step(self) -> None:
+        self.require_accumulation(self.counted_in)
         self._pieces, self._passes_done = self.feed.pieces(), 0
 
     def begin_first_epoch(self) -> None:
         """Lightning has made one iterator with its loader. A later fit() makes another."""
+        self.require_accumulation(self.counted_in)
         batches = self._epochs.epoch_loop
         steps_done = batches.batch_progress.current.ready // self.counted_in
         if self.feed.epoch != self._trainer.current_epoch or self._trainer.current_epoch or steps_done:

@@ -1,6 +1,8 @@
 """What a Lightning trainer keeps besides its model, its optimizers and its schedulers."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -90,37 +92,67 @@ class CallbackStates:
 
 
 class HookState:
-    """What the module's on_save_checkpoint adds to a checkpoint, and the data module's state_dict."""
+    """What on_save_checkpoint of the module or of a callback adds, and the data module's state_dict."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+        self._trainer, module = trainer, trainer.lightning_module
+        owners = {"module": (module, ())}
+        owners |= {f"callback {each.state_key}": (each, (trainer, module)) for each in trainer.callbacks}
+        # Each owner of both hooks, with the arguments that come before the checkpoint.
+        self._owners: dict[str, tuple[Any, tuple[Any, ...]]] = {
+            name: (owner, arguments)
+            for name, (owner, arguments) in owners.items()
+            if _overrides(owner, "on_save_checkpoint") and _overrides(owner, "on_load_checkpoint")
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        state = {"data": trainer.datamodule.state_dict() if trainer.datamodule else {}, "module": {}}
-        if _overrides(module, "on_save_checkpoint") and _overrides(module, "on_load_checkpoint"):
+        data = self._trainer.datamodule
+        state = {"data": data.state_dict() if data else {}}
+        for name, (owner, arguments) in self._owners.items():
             checkpoint = self._frame()
             known = set(checkpoint)
-            module.on_save_checkpoint(checkpoint)
-            state["module"] = {name: value for name, value in checkpoint.items() if name not in known}
+            with _warning_of_missing_entry(owner):
+                owner.on_save_checkpoint(*arguments, checkpoint)
+            state[name] = {key: value for key, value in checkpoint.items() if key not in known}
         return state
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if saved["data"] and self._trainer.datamodule:
             self._trainer.datamodule.load_state_dict(saved["data"])
-        if saved["module"]:
-            self._trainer.lightning_module.on_load_checkpoint(self._frame() | saved["module"])
+        for name, (owner, arguments) in self._owners.items():
+            if saved.get(name):
+                with _warning_of_missing_entry(owner):
+                    owner.on_load_checkpoint(*arguments, self._frame() | saved[name])
 
     def _frame(self) -> dict[str, Any]:
-        """The entries that such hooks commonly read."""
-        trainer = self._trainer
-        weights = trainer.lightning_module.state_dict()
-        return {"epoch": trainer.current_epoch, "global_step": trainer.global_step, "state_dict": weights}
+        """The entries that such hooks commonly read. The optimizers are saved apart, so they are left out."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        return {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "state_dict": module.state_dict(),
+            "hyper_parameters": dict(module.hparams),
+            "callbacks": {},
+            "optimizer_states": [],
+            "lr_schedulers": [],
+        }
+
+
+@contextlib.contextmanager
+def _warning_of_missing_entry(owner: Any) -> Iterator[None]:
+    try:
+        yield
+    except LookupError as error:
+        warnings.warn(
+            f"a checkpoint hook of {type(owner).__name__} reads an entry that Outlast does not give it "
+            f"({error!r}), so what the hook keeps may not come back after a fault",
+            stacklevel=1,
+        )
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.numel() == 1
 
 
-def _overrides(module: Any, name: str) -> bool:
-    return not getattr(type(module), name).__module__.startswith(("lightning.", "pytorch_lightning."))
+def _overrides(owner: Any, name: str) -> bool:
+    return not getattr(type(owner), name).__module__.startswith(("lightning.", "pytorch_lightning."))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib.metadata
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,6 +38,8 @@ _NAMES = (
 )
 # Trainers that keep batches of their own from one step to the next.
 _GENERATING = ("GRPOTrainer", "RLOOTrainer", "PPOTrainer", "GOLDTrainer")
+# A compute_loss that uses none of these names does not multiply the loss by the number of ranks.
+_KNOWING_RANKS = {"compute_loss", "num_processes", "world_size", "get_world_size"}
 
 
 class _EpochOver(Exception):
@@ -227,7 +230,7 @@ class _Training:
             raise _EpochOver
         batches = [piece.batch for piece in self._pieces]
         batches, items = get(iter(batches), len(batches), device)
-        self._is_counted = self._divides_by_items(items)
+        self._items, self._is_counted = items, self._divides_by_items(items)
         return batches, items
 
     def _divides_by_items(self, items: Any) -> bool:
@@ -240,22 +243,42 @@ class _Training:
         ) or trainer.compute_loss_func is not None
 
     def _count_items(self, count: Callable[..., Any], batches: list[Any], device: Any) -> Any:
-        if len(batches) == len(self._pieces):
-            pairs = zip(batches, self._pieces, strict=True)
-            batches = [batch if piece.portion else _without_labels(batch) for batch, piece in pairs]
-        return count(batches, device)
+        if len(batches) != len(self._pieces):
+            return count(batches, device)
+        pairs = zip(batches, self._pieces, strict=True)
+        batches = [batch if piece.portion else _without_labels(batch) for batch, piece in pairs]
+        args, ranks = self._trainer.args, self._feed.layout.ranks
+        if args.average_tokens_across_devices or ranks == self._trainer.accelerator.num_processes:
+            return count(batches, device)
+        # Each of the first ranks counted its own, and one of today's may have none. Their mean stands in.
+        with Patches() as patches:
+            patches.set(args, "average_tokens_across_devices", True)
+            items = count(batches, device)
+        return None if items is None else items / ranks
+
+    def _factor_of(self, portion: float) -> float:
+        """What gives a pass's loss the weight that its rows had on the run's first ranks."""
+        trainer, feed, has_items = self._trainer, self._feed, self._items is not None
+        world_size = trainer.accelerator.num_processes
+        if feed.cutting.is_whole or (getattr(trainer, "loss_is_scaled_for_ga", None) and not has_items):
+            return float(portion > 0)
+        if not self._is_counted:
+            return portion / feed.batches_in_step * len(self._pieces) * world_size
+        if has_items and trainer.args.average_tokens_across_devices and _knows_ranks(trainer.compute_loss):
+            return portion
+        return portion * world_size / feed.layout.ranks
 
     def _run_pass(self, run: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-        feed, piece = self._feed, self._pieces[self._passes_done]
+        piece = self._pieces[self._passes_done]
         self._passes_done += 1
         if self._driver.is_skipped:
             return torch.zeros_like(self._trainer._tr_loss)
         self._driver.begin_pass()
-        if feed.cutting.is_whole or self._is_counted:
-            self._factor = float(piece.portion > 0)
-        else:
-            passes = len(self._pieces) * self._trainer.accelerator.num_processes
-            self._factor = piece.portion / feed.batches_in_step * passes
+        self._factor = self._factor_of(piece.portion)
+        # Many models take the count and return a plain mean anyway, so part of a batch must weigh less.
+        # For those that do divide by the count, a smaller one cancels that weight.
+        if self._is_counted and self._items is not None and piece.portion not in (0, 1):
+            arguments = tuple(each * piece.portion if each is self._items else each for each in arguments)
         loss = run(*arguments, **named)
         loss = loss if self._factor == 1 else loss * self._factor
         self._driver.workload.note_loss(loss)
@@ -333,8 +356,12 @@ def _set_epoch(loader: Any, epoch: int) -> None:
             set_epoch(epoch)
 
 
+def _knows_ranks(compute_loss: Any) -> bool:
+    code = getattr(inspect.unwrap(compute_loss), "__code__", None)
+    return code is None or not _KNOWING_RANKS.isdisjoint(code.co_names)
+
+
 def _without_labels(batch: Any) -> Any:
-    ignored = {
-        name: torch.full_like(batch[name], -100) for name in ("labels", "shift_labels") if name in batch
-    }
+    labels = {name: batch[name] for name in ("labels", "shift_labels") if name in batch}
+    ignored = {name: torch.full_like(each, -100) for name, each in labels.items() if torch.is_tensor(each)}
     return {**batch, **ignored}

@@ -88,7 +88,9 @@ def _weights_in(reader: Reader, choice: Choice, templates: Templates | None) -> 
 
 
 def read_pretrained(store: Store, ref: CheckpointRef) -> PretrainedFolder:
-    if not (text := Reader(store, ref).read(PRETRAINED)):
+    reader = Reader(store, ref)
+    # Only a checkpoint of such a model has the entry.
+    if f'"{PRETRAINED}"'.encode() not in bytes(reader.manifest.tree) or not (text := reader.read(PRETRAINED)):
         raise UsageError(
             "the run's model is not one of transformers or PEFT, and does not hold exactly one.\n"
             "Leave out --format hf, and export to a .safetensors file."

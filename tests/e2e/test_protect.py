@@ -181,6 +181,7 @@ def test_a_batch_that_stays_non_finite_is_skipped_under_plain_python(node, optio
             "Lightning, scaler": LIGHTNING | {"scaler": True},
             "Lightning, manual": LIGHTNING | {"manual": True},
             "Hugging Face, twice": HF | {"trainings": 2},
+            "Lightning, averaged weights": LIGHTNING | {"averages": True, "rows": 60},
             "Lightning, twice": LIGHTNING | {"trainings": 2},
         },
     ),
@@ -188,6 +189,8 @@ def test_a_batch_that_stays_non_finite_is_skipped_under_plain_python(node, optio
 def test_loss_scalers_manual_optimization_and_a_second_training_change_no_bit(node, options):
     calm = torchrun(node, **options).finish()
     faults = [fault("kill", 4, rank=1), fault("nan", 8), fault("kill", 11), fault("kill", 21, rank=1)]
+    if "averages" in options:  # The other rank validates, with the averaged weights swapped in.
+        faults[2] = fault("kill", 16, where="step_end")
     if options == HF | {"trainings": 2}:
         faults[-1] = fault("kill", 5, rank=1, where="second loss")
     job = run(node, 2, "--save-every=5", faults=faults, **options).finish()
@@ -213,6 +216,17 @@ def test_a_new_run_takes_over_from_the_frameworks_checkpoint_and_then_ignores_it
     assert job.said("end")[0]["step"] == 18
     if not is_lightning:
         assert job.weights == calm.weights
+
+
+@soak
+def test_a_resize_keeps_the_gradients_scale_however_the_loss_is_averaged(node):
+    script = "hugging_face_losses.py"
+    calm = torchrun(node, script=script).finish()
+    run(node, 2, script=script, trainings=1).finish()
+    resized = run(node, 3, script=script).finish()
+    expected, found = ([each["distance"] for each in job.said("moved")] for job in (calm, resized))
+    assert len(found) == 6
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["sft", pytest.param("plain", marks=soak)])

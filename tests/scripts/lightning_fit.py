@@ -112,6 +112,8 @@ class TwoOptimizers(Model):
 callbacks = []
 if option("stops_early"):
     callbacks.append(pl.callbacks.EarlyStopping("val", min_delta=10, patience=2))
+if option("averages"):
+    callbacks.append(pl.callbacks.EMAWeightAveraging(decay=0.9))
 if option("saves"):
     callbacks.append(pl.callbacks.ModelCheckpoint(monitor="val", save_last=True))
 settings = {

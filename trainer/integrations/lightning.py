@@ -76,8 +76,6 @@ class _Fit:
                     "StochasticWeightAveraging of a model with BatchNorm",
                     "Use WeightAveraging, from Lightning 2.6, which averages the buffers too.",
                 )
-        if self._driver.is_resumed:
-            self._patches.set(trainer, "num_sanity_val_steps", 0)
         return run()
 
     def _is_a(self, callback: Any, name: str) -> bool:

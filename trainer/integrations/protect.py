@@ -7,8 +7,10 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from ...ops.errors import UsageError
+from ...ops.ipc.agent_channel import agent_channel
 from ..common.kinds import is_a
 from ..common.results import require_count
+from ..runtime.solo import explain_errors
 from . import hugging_face, lightning, lightning_devices
 from .driver import Options
 
@@ -26,6 +28,8 @@ def protect(
 
     It returns the same trainer.
     """
+    if not agent_channel():
+        explain_errors()
     options = Options(require_count("save_every", save_every), run_url)
     if is_a(trainer, "transformers", "Trainer"):
         name, run = "train", hugging_face.train

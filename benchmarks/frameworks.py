@@ -15,6 +15,7 @@ _SCRIPTS = {"Hugging Face": "with_hugging_face.py", "Lightning": "with_lightning
 # The frameworks are in this environment, and not in that of the peers.
 _TORCHRUN = Path(sys.executable).with_name("torchrun")
 _SAVE_EVERY = 50
+_MODELS = {"gpt": "a GPT", "small": "a small model"}
 
 
 def framework_kills(rounds: int) -> Iterator[Figure]:
@@ -32,7 +33,7 @@ def framework_kills(rounds: int) -> Iterator[Figure]:
 
 def framework_steps(rounds: int) -> Iterator[Figure]:
     for name, script in _SCRIPTS.items():
-        for model, size in (("gpt", "a GPT"), ("small", "a small model")):
+        for model, size in _MODELS.items():
             with (
                 Torchrun(script, program=_TORCHRUN, model=model) as plain,
                 Outlast(script, flags=["--protect", "--save-every=1000000"], model=model) as protected,

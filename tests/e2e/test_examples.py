@@ -58,11 +58,13 @@ def test_a_frameworks_example_passes_a_drill(node, distilgpt2, script, arguments
     assert drill(node, script, *arguments, flags=flags) == ["nan", "kill-rank", "add-node", "kill-node"]
 
 
+@pytest.mark.soak
 def test_the_language_model_passes_a_drill_with_lora(node, distilgpt2):
     flags = ["--nnodes=1", "--nproc-per-node=2", "--faults=kill-rank", f"{PRELOAD},peft"]
     assert drill(node, "causal_lm.py", *SMALL_LM, "--lora", "--steps=7", flags=flags) == ["kill-rank"]
 
 
+@pytest.mark.soak
 def test_the_language_model_goes_from_two_ranks_to_three_to_one_and_its_export_loads(node, distilgpt2):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

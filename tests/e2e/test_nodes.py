@@ -235,6 +235,7 @@ def test_the_world_size_divides_what_the_script_asks_for(cluster):
     assert sum(bool(each.said("end")) for each in ones) == 2
 
 
+@pytest.mark.soak
 def test_fifty_regroups_leak_nothing(cluster):
     flags = ["--max-restarts=99", "--heartbeat-timeout=3s", "--rdzv-conf=last_call_timeout=60"]
     job = cluster("2:3", *flags, pace_s=0.01, collective_timeout_s=10)

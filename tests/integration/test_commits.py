@@ -126,7 +126,7 @@ def test_state_past_a_limit_is_refused_before_it_is_committed(make, monkeypatch,
     trainer = make(state={"seen": (seen := Seen())})
     trainer.after_update(lambda step: setattr(seen, "text", "x" * 2**20 * (step > 7)))
     with pytest.raises(OutlastError, match=expected):
-        trainer.fit(15)
+        trainer.fit(14)
     assert saved_steps(trainer.url) == [0, 5]
     (resumed := make(state={"seen": Seen()})).fit(15)
     (calm := make(url="calm")).fit(15)

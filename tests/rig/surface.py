@@ -145,7 +145,7 @@ def command():
                 yield f"{verb} URL from OUTLAST_RUN_URL"
     for _, _, call in _calls():
         text = call.args and getattr(call.args[0], "value", None)
-        if _name_of(call) == "_setting":
+        if _name_of(call) == "setting":
             yield f"plain python reads OUTLAST_{text}"
         elif text == "TORCH_ELASTIC_SHUTDOWN_TIMEOUT":
             yield f"run --shutdown-timeout from {text}"

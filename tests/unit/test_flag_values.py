@@ -15,6 +15,7 @@ from rig.jobs import outlast
 from rig.servers import ROOT
 
 BY_METAVAR = {
+    "STEPS": "50",
     "": "true",
     "N": "2",
     "K": "2",

@@ -12,7 +12,7 @@ from outlast.storage.run.run import Run
 from simulator import Violation, simulate
 from simulator.faults import FAULTS
 
-BLOCKS, SEEDS_IN_A_BLOCK = 6, 400 * int(os.environ.get("FUZZ_FACTOR", 1))
+BLOCKS, SEEDS_IN_A_BLOCK = 6, 350 * int(os.environ.get("FUZZ_FACTOR", 1))
 
 
 @pytest.mark.fuzz

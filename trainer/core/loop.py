@@ -15,7 +15,7 @@ from ...ops.ipc.rank_progress import Phase
 from ..common.seeding import Purpose, derive, seed_all
 from ..data.target import Target
 from ..runtime.link import Link
-from ..runtime.startup import run_seed
+from ..runtime.startup import rank_and_world_size, run_seed
 from .leaving import left_on_purpose
 from .session import Session
 from .workload import Workload
@@ -29,11 +29,11 @@ class Loop(ABC, Generic[Item]):
 
     @property
     def rank(self) -> int:
-        return self._session.plan.rank if self._session.plan else int(os.environ.get("RANK", 0))
+        return self._session.plan.rank if self._session.plan else rank_and_world_size()[0]
 
     @property
     def world_size(self) -> int:
-        return self._session.plan.world_size if self._session.plan else int(os.environ.get("WORLD_SIZE", 1))
+        return self._session.plan.world_size if self._session.plan else rank_and_world_size()[1]
 
     @property
     def is_main(self) -> bool:

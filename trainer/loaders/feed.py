@@ -65,7 +65,8 @@ class LoaderFeed:
         self._split_size: int | None = None
         # The committed position has been replaced, and the open epoch has been read past it.
         self._was_loaded = self._has_moved = False
-        self._is_at_end = False
+        # Whether the last piece was the last of its epoch.
+        self.is_at_end = False
         # The number of the layout's batches in the last step that was taken all at once.
         self.batches_in_step = 0.0
         self.use(loader)
@@ -177,11 +178,6 @@ class LoaderFeed:
         yield from first
         yield from pieces
 
-    @property
-    def is_at_end(self) -> bool:
-        """Whether the last piece was the last of its epoch."""
-        return self._is_at_end
-
     def commit(self) -> None:
         """Makes the position part of the state. Call it on all ranks, before the step's update."""
         if self._was_loaded:
@@ -238,7 +234,7 @@ class LoaderFeed:
         return Cutting.of(self.layout, self._rank, self._world_size, size)
 
     def _close_epoch(self, keep_workers: bool) -> None:
-        self._batches, self._is_at_end = None, False
+        self._batches, self.is_at_end = None, False
         # Only what is read ahead with a step's last batch is still unused when the step ends.
         self._is_last_in_step = True
         # Batches that have been read ahead, each with the generators from before, if reading changed them.
@@ -295,7 +291,7 @@ class LoaderFeed:
     def _read(self) -> Iterator[Any]:
         source, position = self._source, self._position
         is_dispatched = source.anatomy.is_dispatched
-        done = self._rounds_done * (self._width if is_dispatched else 1)
+        done = self._rounds_done * self._width
         loaded = source.batches(position, 0 if is_dispatched else self._rank, done)
         count, ahead = msgspec.msgpack.decode(position.own["ahead"]) if "ahead" in position.own else (0, b"")
         # These were read before the last step drew its random numbers.
@@ -341,9 +337,9 @@ class LoaderFeed:
             self._rounds_done += 1
             anatomy = self._source.anatomy
             self._position.is_over = anatomy.is_dispatched and anatomy.given.end_of_dataloader
-            self._is_at_end = self._rounds_done == self.rounds
-            if self._looks_ahead and not self._is_at_end:
-                self._is_at_end = not self._batches.has_more()
+            self.is_at_end = self._rounds_done == self.rounds
+            if self._looks_ahead and not self.is_at_end:
+                self.is_at_end = not self._batches.has_more()
             self._is_last_in_step = number + 1 >= count
             yield Piece(batch)
 
@@ -367,7 +363,7 @@ class LoaderFeed:
         padding = [(self._padding(step), 0.0)] * (passes - len(step)) if passes > len(step) else []
         device = None if is_whole else getattr(source.anatomy.shell, "device", None)
         for number, (batch, portion) in enumerate([*step, *padding][:passes], 1):
-            self._is_at_end = is_last and number == passes
+            self.is_at_end = is_last and number == passes
             yield Piece(to_device(batch, device, fresh=False) if device else batch, portion)
 
     def _padding(self, step: Step) -> Any:

@@ -8,6 +8,8 @@ import msgspec
 import torch
 
 from ...storage.checkpoint import codec
+from ..common.seeding import keeping_generators
+from ..distributed.group import as_tensor
 from ..state.generators import GENERATORS, GlobalGenerators, set_generator, state_of_generator
 
 _CPU = GlobalGenerators(torch.device("cpu"))
@@ -59,7 +61,7 @@ class Randomness:
         for name, (is_torchs, state) in generators.items():
             if is_torchs:
                 self._set(name, generator := held.get(name) or torch.Generator())
-                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+                generator.set_state(as_tensor(state))
             elif name in held:
                 set_generator(held[name], codec.unpack(state))
 
@@ -94,4 +96,4 @@ def _as_bytes(generator: Any) -> tuple[bool, bytes]:
 
 
 def keeping_globals() -> contextlib.AbstractContextManager[None]:
-    return Randomness({}).kept()
+    return keeping_generators(torch.device("cpu"))

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from ...storage.checkpoint import codec
 from ..common.torch_private import show_dataset_to_worker
 from ..data.streams import has_stage
+from ..distributed.group import as_tensor
 from . import libraries
 from .randomness import Randomness
 
@@ -65,7 +66,7 @@ class Reader:
     def __init__(self, loader: Any, source: "Indexed | Streamed", workers: int, seeds: bytes) -> None:
         self._source, self._tasks = source, _Tasks()
         generator = torch.Generator()
-        generator.set_state(torch.frombuffer(bytearray(seeds), dtype=torch.uint8))
+        generator.set_state(as_tensor(seeds))
         of_workers: dict[str, Any] = {
             "timeout": loader.timeout,
             "multiprocessing_context": loader.multiprocessing_context,

@@ -8,6 +8,8 @@ import msgspec
 import numpy as np
 import torch
 
+from ..distributed.group import as_tensor
+
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -58,14 +60,10 @@ class GlobalGenerators:
         """A rank that a resize has added gets nothing, and keeps what its script has seeded."""
         if not saved:
             return
-        torch.default_generator.set_state(_as_tensor(saved["torch"]))
+        torch.default_generator.set_state(as_tensor(saved["torch"]))
         version, words, gauss = msgspec.msgpack.decode(saved["python"])
         random.setstate((version, tuple(words), gauss))
         kind, keys, *rest = msgspec.msgpack.decode(saved["numpy"])
         np.random.set_state((kind, np.frombuffer(keys, np.uint32), *rest))
         if self._module and self._device.type in saved:
-            self._module.set_rng_state(_as_tensor(saved[self._device.type]), self._device)
-
-
-def _as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            self._module.set_rng_state(as_tensor(saved[self._device.type]), self._device)

@@ -22,6 +22,7 @@ from outlast.daemon.control.run_state import Rules
 from outlast.daemon.health.memory import MemoryMonitor
 from outlast.daemon.health.monitor import HealthMonitor
 from outlast.daemon.health.reporter import Reporter
+from outlast.daemon.memory.service import MemoryService
 from outlast.daemon.net.discovery import JournalDiscovery
 from outlast.daemon.net.handshake import HandshakeServer
 from outlast.daemon.settings import Command, Pool, Settings, Timeouts
@@ -112,7 +113,12 @@ def be_agent() -> None:
     me, log, memory = new_peer(_HOST, handshakes.getsockname()[1]), Log(), MemoryMonitor(None, Cgroup(None))
     reporter, signals = Reporter(me.name, log, None, memory.measure), Signals(())
     launcher: Any = LightLauncher()
-    node = Node(1, launcher, Output(settings.output, "", log.terminal, lambda: False))
+    node = Node(
+        1,
+        launcher,
+        Output(settings.output, "", log.terminal, lambda: False),
+        MemoryService(lambda _: 0, 0, None, print),
+    )
     discovery = JournalDiscovery(settings, store, me, {}, reporter.warn)
     uplink = Uplink(settings, HandshakeServer(me.id, {}, handshakes), discovery, reporter, node.wake)
     health = HealthMonitor(settings.timeouts, node, memory)

@@ -88,6 +88,8 @@ class Settings:
     save_every: int | None = None
     save_interval_s: float | None = None
     memory_limit_bytes: int | None = None
+    # The most that salvages and snapshots may take in memory. None leaves that to what is free.
+    snapshot_bytes: int | None = None
     cgroup_dir: Path | None = None
     min_gpus: int = 0
     stays_with_bad_device: bool = False

@@ -3,8 +3,6 @@
 import contextlib
 from pathlib import Path
 
-import psutil
-
 _ROOT = Path("/sys/fs/cgroup")
 # cgroup v1 spells "no limit" as a number near 2^63.
 _UNLIMITED = 2**60
@@ -59,9 +57,3 @@ def _table(path: Path) -> dict[str, int]:
     except OSError:
         return {}
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}
-
-
-def available_bytes() -> int:
-    """How much more memory this process can take before the kernel or its container runs out."""
-    cgroup, free = Cgroup(), psutil.virtual_memory().available
-    return min(free, cgroup.limit_bytes - cgroup.used_bytes()) if cgroup.limit_bytes else free

@@ -58,6 +58,9 @@ _OUT_OF_MEMORY_PHRASES = (
     "CUBLAS_STATUS_ALLOC_FAILED",
     "CUDNN_STATUS_ALLOC_FAILED",
     "std::bad_alloc",
+    # NCCL allocates outside torch's cache.
+    "Cuda failure 2 'out of memory'",
+    "Failed to CUDA calloc",
 )
 
 
@@ -66,3 +69,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_PHRASES)
+
+
+def is_device_error(error: BaseException) -> bool:
+    """After such an error, the process may never compute on its device again."""
+    phrases = ("CUDA error:", "Cuda failure", "ncclUnhandledCudaError")
+    return type(error).__name__ == "AcceleratorError" or any(text in str(error) for text in phrases)

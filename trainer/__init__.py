@@ -13,7 +13,7 @@ from .integrations.protect import protect
 from .logging.loggers import Csv, TensorBoard, Wandb
 from .logging.publisher import Logger
 from .runtime.startup import init
-from .state.state import PerRank
+from .state.marks import PerRank
 
 __all__ = [
     "Batches",

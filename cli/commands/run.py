@@ -78,6 +78,7 @@ def settings_of(options: argparse.Namespace) -> Settings:
         save_every=options.save_every,
         save_interval_s=options.save_interval,
         memory_limit_bytes=options.memory_limit,
+        snapshot_bytes=options.snapshot_memory,
         cgroup_dir=options.cgroup_dir,
         min_gpus=options.min_gpus,
         stays_with_bad_device=options.on_bad_device == "stay",

@@ -137,6 +137,10 @@ def memory(text: str) -> int:
     return size
 
 
+def memory_or_zero(text: str) -> int:
+    return 0 if re.fullmatch(r"0+ *(?:[kmgt]i?)?b?", text.strip(), re.I) else parse_size(text)
+
+
 def http_url(text: str) -> str:
     match = re.fullmatch(
         r"(?:http://)?((?:[\w.-]+|\[[\da-f:]+\])(?::(\d+))?(?:/[\w./-]*)?)", text.strip(), re.I | re.A

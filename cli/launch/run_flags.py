@@ -63,6 +63,13 @@ OWN = (
         "the same for saving, restoring and awaiting storage",
     ),
     Flag(
+        "snapshot-memory",
+        "SIZE",
+        values.memory_or_zero,
+        None,
+        "keep at most this much state in memory for a restart; 0 for none (default: what is free)",
+    ),
+    Flag(
         "memory-limit",
         "SIZE",
         values.memory,

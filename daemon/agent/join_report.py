@@ -30,6 +30,7 @@ class JoinReport:
             arguments_digest=digest(self._settings.command.arguments),
             is_shut_out=self.is_shut_out,
             store_port=self._node.store[1],
+            memory_port=self._node.memory.port,
             restarts=self._node.restarts,
             step=max((rank.progress.step - 1 for rank in ranks if rank.has_trained), default=0),
             has_ranks=bool(ranks),
@@ -39,7 +40,7 @@ class JoinReport:
             and (has_trained or all(rank.is_late for rank in ranks)),
         )
         if self.is_idle:
-            yield Idle(self._node.store[1])
+            yield Idle(self._node.store[1], self._node.memory.held)
         for rank in ranks:
             if self._launches.is_replacing(rank):
                 continue

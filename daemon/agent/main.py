@@ -20,6 +20,7 @@ from ..health.memory import MemoryMonitor
 from ..health.monitor import HealthMonitor
 from ..health.notices import watch_for_notice
 from ..health.reporter import Reporter
+from ..memory.service import MemoryService
 from ..net.addresses import format_address, interface_of, own_address
 from ..net.discovery import FixedDiscovery, JournalDiscovery, LeaderDiscovery
 from ..net.handshake import HandshakeServer
@@ -61,7 +62,9 @@ def run_agent(settings: Settings) -> ExitCode:
     output = Output(settings.output, settings.role, log.terminal, is_stopping)
     launcher = Launcher(settings, store.url.startswith("s3://"), interface_of(host), reporter.note)
     try:
-        node = Node(settings.ranks, launcher, output)
+        memory_listener = agent_listener and listen(host, 0, "--local-addr")
+        service = MemoryService(memory.room_bytes, settings.snapshot_bytes, memory_listener, reporter.warn)
+        node = Node(settings.ranks, launcher, output, service)
         open_run = functools.partial(_run_or_discovery, settings, store, me, traits, reporter.warn)
         start = retry_opening(open_run, settings.timeouts.open_s, reporter.warn, signals.sleep_or_exit)
     except BaseException:

@@ -64,7 +64,7 @@ class Supervisor:
     def await_start(self, store_port: int) -> p.Start | None:
         """None if the node is to exit instead."""
         self._node.store, self._join_report.is_idle = (self._me.host, store_port), True
-        self._uplink.send(p.Idle(store_port))
+        self._uplink.send(p.Idle(store_port, self._node.memory.held))
         while not (self._start and self._node.can_launch):
             if self.tick() is TickResult.DONE:
                 return None
@@ -185,6 +185,7 @@ class Supervisor:
                 run_detached(lambda: self._write_proof(order), self._reporter.warn)
             case p.Welcome():
                 self.run_id = order.run_id
+                self._node.memory.admit_run(order.run_id)
             case p.Peers():
                 self._reachability.peers = tuple(peer for peer in order.peers if peer != self._me)
             case p.JobStatus():

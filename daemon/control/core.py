@@ -1,5 +1,6 @@
 """Takes a job's ranks from one generation to the next, for the coordinator and under plain `python`."""
 
+import collections
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -98,6 +99,7 @@ class ControlCore(Generic[Node]):
             self.planner.receive(message)
             if isinstance(message, StepDone):
                 self.stragglers.observe(message.step, message.compute_times)
+                self.planner.inventory.forget(each.node.memory for each in planned)
         elif isinstance(message, Share) and (diverged := self.snapshots.add(rank, message, planned, now)):
             self._run_state.fault(diverged)
             self.apply(inputs.Interrupt())
@@ -224,9 +226,12 @@ class ControlCore(Generic[Node]):
         return plan.action != "save"
 
     def _issue(self, plan: Plan, ranks: list[RankId[Node]]) -> None:
+        sizes = collections.Counter(rank.node for rank in ranks)
         plan = replace(
             plan,
             store=ranks[0].node.store,
+            node_sizes=tuple(sizes.values()),
+            memory_addresses=tuple(node.memory for node in sizes) if self.state.restart_together else (),
             keep_group=plan.keep_group and ranks == list(self.state.generation.ranks),
             stale_default_group=self.state.has_changed and not self._placement.has_exited_ranks,
         )

@@ -17,6 +17,11 @@ class NodeId(Protocol):
         """The address of the node's rendezvous store, which the ranks use if this node has rank 0."""
         ...
 
+    @property
+    def memory(self) -> tuple[str, int]:
+        """The address at which the node's agent serves the state in its memory."""
+        ...
+
 
 Node = TypeVar("Node", bound=NodeId)
 

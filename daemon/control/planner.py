@@ -9,6 +9,8 @@ from ...ops import system
 from ...ops.errors import ExitCode, OutlastError
 from ...ops.ipc.messages import (
     Fault,
+    InMemory,
+    Label,
     Plan,
     Position,
     RankEvent,
@@ -16,7 +18,6 @@ from ...ops.ipc.messages import (
     Recorded,
     Report,
     Restored,
-    Salvaged,
     SaveDelayed,
     Shard,
     StepDone,
@@ -25,6 +26,7 @@ from ...ops.ipc.messages import (
 from ...ops.schema.stored import CheckpointRef, Row, Span, Split
 from ...storage.run.heartbeat import Progress
 from ...storage.run.record import RunRecord
+from .inventory import Inventory
 from .run_state import RunState
 
 # If ranks report different faults in one generation, the first kind listed here is taken as the cause.
@@ -45,7 +47,10 @@ class Planner:
         earlier = run_state.run.earlier_progress
         self._loss = earlier.loss if earlier.step == self.step else None
         self._furthest_step = self.step
-        self._reading: CheckpointRef | None = None
+        self.inventory = Inventory()
+        # The step of the newest snapshot that all ranks have in memory, and when it was taken.
+        self.snapshot: tuple[int, float] | None = None
+        self._reading: CheckpointRef | Label | None = None
         self._recovering_since: float | None = None
         self._steps_redone = 0
 
@@ -71,7 +76,7 @@ class Planner:
         """The indices of the ranks that hold the state to continue from."""
         position = self._furthest_intact(readies)
         if position and position != self._furthest_live(readies):
-            return list(range(len(readies)))  # A salvaged state is for all ranks together.
+            return list(range(len(readies)))  # A state in memory is for all ranks together.
         return [
             index
             for index, ready in enumerate(readies)
@@ -103,8 +108,7 @@ class Planner:
         faults = [ready.fault for ready in readies if ready.fault]
         worst: Fault | None = min(faults, key=lambda fault: _PRECEDENCE.index(fault.kind), default=None)
         if worst and worst.kind == "damaged":
-            assert self._reading
-            self._run_state.mark_damaged(self._reading, worst.message)
+            self._pass_over_source(worst.message)
         elif worst and not (worst.kind == "peer" and fault_is_known):
             self._run_state.fault(worst)
         if ends := [
@@ -121,7 +125,8 @@ class Planner:
         record, hello = self._run_state.phase_record, self._run_state.hello
         assert hello
         position, checkpoint = self._furthest_intact(readies), None
-        holders, from_salvage = self.holders(readies), position != self._furthest_live(readies)
+        holders = self.holders(readies)
+        memory = self._furthest_in_memory() if position != self._furthest_live(readies) else None
         if position is None:
             checkpoint = self._checkpoint_to_resume()
             start, made_in = (
@@ -131,7 +136,7 @@ class Planner:
             position = Position(
                 record.timeline, start.step, start.cursor, made_in, start.validated, start.scores
             )
-        action = self._action(position, all_hold_state=len(holders) == len(readies) and not from_salvage)
+        action = self._action(position, all_hold_state=len(holders) == len(readies) and not memory)
         if exit_code is not None:
             action = "save" if holders and not self._run_state.has_saved(position) else "exit"
         marks = {ready.group_mark for ready in readies}
@@ -144,7 +149,7 @@ class Planner:
             position=position,
             transfers=tuple(_transfers(len(readies), hello.shards, set(holders))),
             checkpoint=checkpoint,
-            from_salvage=from_salvage,
+            memory=memory,
             action=action,  # type: ignore[arg-type]
             exit_code=exit_code or 0,
             end_step=self._run_state.end_step,
@@ -173,7 +178,12 @@ class Planner:
         )
 
     def issue(self, plan: Plan) -> None:
-        self.generation, self._reading = plan.generation, plan.checkpoint
+        self.generation, self._reading = (
+            plan.generation,
+            plan.memory.label if plan.memory else plan.checkpoint,
+        )
+        if self._reading:
+            self.snapshot = None
         if plan.action == "exit" or self._run_state.is_phase_finished:
             return
         if plan.action == "finish":
@@ -202,16 +212,29 @@ class Planner:
                     self._goodput.validated(report.step)
                 self._run_state.emit(report.kind, report.step, **report.details)
             case Restored():
-                self._run_state.emit(
-                    "restored",
-                    report.step,
-                    source="checkpoint" if self._reading else "salvage",
-                    url=self._reading and self._run_state.run.store.url_of(self._reading.folder),
-                    files_from_memory=report.files_from_memory,
-                )
+                self._restored(report)
             case SaveDelayed():
                 message = "the last snapshot is still being uploaded; training goes on, and this one waits"
                 self._run_state.emit("save_delayed", report.step, message=message)
+
+    def _restored(self, report: Restored) -> None:
+        read, store = self._reading, self._run_state.run.store
+        self._run_state.emit(
+            "restored",
+            report.step,
+            source=read.source if isinstance(read, Label) else "checkpoint",
+            url=store.url_of(read.folder) if isinstance(read, CheckpointRef) else None,
+            files_from_memory=report.files_from_memory,
+        )
+
+    def _pass_over_source(self, reason: str) -> None:
+        assert self._reading
+        if isinstance(self._reading, CheckpointRef):
+            return self._run_state.mark_damaged(self._reading, reason)
+        self.inventory.pass_over(self._reading)
+        step = self._reading.position.step
+        message = f"passing over the {self._reading.source} of step {step} in memory: {reason}"
+        self._run_state.emit("warning", step, message=message)
 
     def _remember(self, rows: list[Row]) -> None:
         self.row, prefix = rows[-1], "validation/"
@@ -221,6 +244,7 @@ class Planner:
 
     def _step_done(self, done: StepDone) -> None:
         self.step, self._loss, self.row = done.step, done.row.get("loss"), done.row
+        self.snapshot = done.snapshot and (done.snapshot[0], system.wall_time() - done.snapshot[1])
         self._run_state.history.add([done.row])
         self._goodput.step_done(done.step, done.row, done.stall_s)
         self._furthest_step = max(self._furthest_step, done.step)
@@ -246,7 +270,7 @@ class Planner:
             return
         self._run_state.emit("warning", step, message=message)
 
-    def _is_valid(self, ready: Ready | Salvaged) -> bool:
+    def _is_valid(self, ready: Ready | Label) -> bool:
         """Whether the rank's state is still valid after the run's rollbacks, saves, skips and splits."""
         position, record = ready.position, self._run_state.phase_record
         return (
@@ -258,11 +282,18 @@ class Planner:
 
     def _furthest_intact(self, readies: list[Ready]) -> Position | None:
         """The furthest position that the ranks hold, or can load from their nodes' memory."""
-        salvaged = [
-            each.salvaged.position for each in readies if each.salvaged and self._is_valid(each.salvaged)
+        memory = self._furthest_in_memory()
+        positions = [self._furthest_live(readies), memory and memory.label.position]
+        return max(filter(None, positions), key=_recency, default=None)
+
+    def _furthest_in_memory(self) -> InMemory | None:
+        phase = self._run_state.hello and self._run_state.hello.phase
+        valid = [
+            each
+            for each in self.inventory.whole()
+            if each.label.phase == phase and self._is_valid(each.label)
         ]
-        live = self._furthest_live(readies)
-        return max([*filter(None, [live]), *salvaged], key=_recency, default=None)
+        return max(valid, key=lambda each: _recency(each.label.position), default=None)
 
     def _furthest_live(self, readies: list[Ready]) -> Position | None:
         """The furthest position of which every shard has a holder."""
@@ -338,6 +369,6 @@ def _recency(position: Position) -> tuple[tuple[int, int], int, bool]:
     return position.made_in, position.step, position.validated
 
 
-def _decisions_behind(position: Position, known: Ready | Salvaged | RunRecord) -> set[Span | Split]:
+def _decisions_behind(position: Position, known: Ready | Label | RunRecord) -> set[Span | Split]:
     skips = [skip for skip in known.skips if skip.start < position.cursor]
     return {*skips, *(split for split in known.splits if split.step <= position.step)}

@@ -187,7 +187,7 @@ class RunState:
             self.reports["settings.json"] = json.dumps(settings, indent=2)
         self.hello = hello
         with self._lock:  # Under plain `python`, an earlier loop has closed the run.
-            self.run.record = replace(self.run.record, status="running", reason="")
+            self.run.record = replace(self.run.record, status="running", reason="", mesh=hello.mesh)
 
     def fault(self, fault: Fault, spend: bool = True, last_seen: float | None = None) -> None:
         """Applies the fault policy, which may raise GaveUp. Without `spend`, the fault is only counted."""

@@ -124,12 +124,18 @@ class Snapshots(Generic[Node]):
 
 def _diverged(shares: list[Share]) -> Fault | None:
     first = shares[0].checksums
+    # By shard, the first rank that has it.
+    holders: dict[str, int] = {}
     for rank, share in enumerate(shares):
-        if names := [
-            name for name in first | share.checksums if first.get(name) != share.checksums.get(name)
-        ]:
+        odd = [(0, name) for name in first | share.checksums if first.get(name) != share.checksums.get(name)]
+        odd += [
+            (holders[name], name)
+            for name, value in share.shard_checksums.items()
+            if shares[holders.setdefault(name, rank)].shard_checksums[name] != value
+        ]
+        if names := [name for other, name in odd if other == odd[0][0]]:
             message = (
-                f"ranks 0 and {rank} differ in {', '.join(names[:3])}, so this state is not saved. "
+                f"ranks {odd[0][0]} and {rank} differ in {', '.join(names[:3])}, so this state is not saved. "
                 "Is it changed in a way that depends on the rank, or in the body of a Trainer's loop? "
                 "Under a Guard, are all gradients averaged over the ranks?"
             )

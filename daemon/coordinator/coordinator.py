@@ -238,6 +238,7 @@ class Coordinator:
                 self._step_down.storage_works_elsewhere(now)
             case p.Idle():
                 member.state, member.store_port = NodeState.IDLE, message.store_port
+                self._core.planner.inventory.report(member.memory, message.held)
             case _ if member.state is not NodeState.RUNNING:
                 pass  # From ranks that have been halted since.
             case p.RankMessage() | p.Failed() | p.Done() if not 0 <= message.number < member.size:

@@ -112,6 +112,8 @@ class FaultHandler:
 
     def _recover(self, rank: RemoteRank, fault: Fault, now: float) -> None:
         self._peer_error = None
+        if fault.kind == "crash" and fault.traceback and self._rounds.try_another_size(fault.message, now):
+            return
         member, core = rank.node, self._core
         generation = core.planner.generation
         is_new = not (self._last_fault[0] == generation and rank in self._last_fault[1])

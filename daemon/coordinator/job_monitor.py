@@ -94,6 +94,7 @@ class JobMonitor:
             skipped_samples=sum(skip.end - skip.start for skip in record.skips),
             micro_size=micro_size and micro_size_at(progress.step + 1, micro_size, record.splits),
             checkpoint=saved[-1] if saved else None,
+            snapshot=planner.snapshot,
             slowdowns=dict(self._core.stragglers.slowdowns),
             tally=self._sent_tally,
         )
@@ -135,7 +136,9 @@ class JobMonitor:
         if waiting_with and waiting_with != self._waiting_with:
             lack = f"needs {pool.min_nodes}"
             if nodes >= pool.min_nodes:
-                lack = f"no choice of them has a world size that divides {pool.world_size_divides}"
+                needs = ["fits the script's mesh"] * bool(self._membership.world_sizes.rule)
+                needs += [f"divides {pool.world_size_divides}"] * bool(pool.world_size_divides)
+                lack = f"no choice of them has a world size that {' and '.join(needs)}"
             message = f"waiting for nodes: the job has {nodes}, and {lack}"
             earlier = self._run_state.run.earlier.status
             if earlier in ("finished", "failed") and not self._rounds.has_started:

@@ -43,6 +43,7 @@ class Member:
         self.is_shut_out = join.is_shut_out
         self.is_cut_off = False
         self.is_known_as_spare = False
+        self.has_run = False
         self.failed_starts = 0
         self.status = NodeStatus()
         if join.has_ranks:
@@ -61,6 +62,10 @@ class Member:
         return self.peer.host, self.store_port
 
     @property
+    def memory(self) -> tuple[str, int]:
+        return self.peer.host, self.join.memory_port
+
+    @property
     def is_active(self) -> bool:
         return self.place is not None
 
@@ -74,6 +79,7 @@ class Member:
 
     def run(self) -> None:
         self.state, self.ranks = NodeState.RUNNING, [RemoteRank(self, number) for number in range(self.size)]
+        self.has_run = True
 
     def send(self, message: ToNode) -> None:
         self.channel.send(message)

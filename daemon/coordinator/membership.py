@@ -12,6 +12,7 @@ from ..settings import Settings
 from . import placement
 from .members import Member
 from .storage_check import StorageCheck
+from .world_sizes import WorldSizes
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Membership:
         self._own_channel = MessageSocket(own_connection, FromNode)
         # A connection maps to None until its Join is handled, and again after its member is dismissed.
         self._members: dict[MessageSocket, Member | None] = {self._own_channel: None}
+        self.world_sizes = WorldSizes(run_state)
         self._peers_changed = False
         self._announced: list[Member] = []
 
@@ -61,9 +63,8 @@ class Membership:
         self._storage_check.add(connection)
 
     def choose_from(self, members: list[Member]) -> list[Member]:
-        return [
-            members[index] for index in placement.choose([each.size for each in members], self._settings.pool)
-        ]
+        chosen = placement.choose([each.size for each in members], self._settings.pool, self.world_sizes.rule)
+        return [members[index] for index in chosen]
 
     def place(self, members: list[Member], step: int) -> None:
         places = {member: place for place, member in enumerate(members)}

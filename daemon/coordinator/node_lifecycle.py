@@ -46,6 +46,8 @@ class NodeLifecycle:
             return self.refuse(member, error, now)
         member.send(Welcome(self._run_state.run.record.run_id))
         self._rounds.restarts = max(self._rounds.restarts, join.restarts)
+        if not self._rounds.is_under_way:  # The start may have failed because of a node that is gone now.
+            self._membership.world_sizes.forgive()
         member.place = self._takeover.place_of(member.peer)
         if member.is_active:
             core.planner.take_over_at(join.step)
@@ -120,6 +122,7 @@ class NodeLifecycle:
 
     def gone(self, member: Member, why: str, now: float) -> None:
         core = self._core
+        core.planner.inventory.forget([member.memory])
         if member.is_active and not member.leaving:
             has_trained = (
                 core.state.job is JobPhase.TRAINING
@@ -164,6 +167,8 @@ class NodeLifecycle:
         """Ends the job on an error that no restart can fix, or refuses the node if it may be to blame."""
         error, others = end.as_error(), [each for each in self._membership.usable if each is not member]
         assert error
+        if member.is_active and self._rounds.try_another_size(str(error), now):
+            return
         has_other_arguments = any(
             each.join.arguments_digest != member.join.arguments_digest for each in others
         )

@@ -29,6 +29,8 @@ class Rounds:
         self._core = core
         self._run_state = run_state
         self._start_at = 0.0
+        # The world size of the last round, until its ranks are halted.
+        self._started_size = 0
         self._could_grow_since: float | None = None
 
     @property
@@ -55,7 +57,22 @@ class Rounds:
         for member in self._membership.members:
             self.halt(member)
         self._core.start_over()
-        self._start_at = start_at
+        self._start_at, self._started_size = start_at, 0
+
+    def try_another_size(self, reason: str, now: float) -> bool:
+        """Call it when the script has raised. True if the round's world size is taken for the cause."""
+        size, state = self._started_size, self._core.state
+        if (
+            not size
+            or state.has_met
+            or state.is_after_loop
+            or not self._membership.world_sizes.rule_out(size)
+        ):
+            return False
+        message = f"the script does not start on {size} ranks, so the job leaves that size out: {reason}"
+        self._run_state.emit("warning", self._core.planner.step, message=message)
+        self.restart(now)
+        return True
 
     def halt(self, member: Member) -> None:
         if member.state is NodeState.RUNNING:
@@ -74,6 +91,8 @@ class Rounds:
 
     def advance(self, now: float) -> None:
         core = self._core
+        if core.state.has_met and self._started_size:
+            self._membership.world_sizes.note_start(self._started_size)
         if core.state.ranks_can_start_alone:
             self._start_late()
         elif not self.is_under_way:
@@ -133,11 +152,13 @@ class Rounds:
             chosen = usable[: self._pool.max_nodes] if usable and not self._expects_more(usable, now) else []
         if not chosen or now < self._start_at or any(member.state is not NodeState.IDLE for member in chosen):
             return
+        if self.uses_trainer and any(each.state is NodeState.HALTING and each.has_run for each in usable):
+            return  # A node that is not chosen may still hold a shard, and has yet to say so.
         if not self.skips_last_call and self._expects_more(usable, now):
             return
         chosen.sort(key=lambda member: member.join.node_rank or 0)
         self._membership.place(chosen, self._core.planner.step)
-        self.skips_last_call = True
+        self.skips_last_call, self._started_size = True, sum(member.size for member in chosen)
         for place, member in enumerate(chosen):
             self._start(member, chosen[:place], chosen, chosen[0].store)
 

@@ -12,6 +12,7 @@ from ...ops.quantities import format_size
 from ..workers.rank import Rank
 
 DEFAULT_SHARE_OF_CONTAINER = 0.95
+_LEAST_FREE_BYTES = 256 * 1024**2
 _EVIDENCE_LASTS_S = 5
 _LIST_PROCESSES_EVERY_S = 1
 
@@ -50,6 +51,14 @@ class MemoryMonitor:
         """The memory use that is compared with the limit. Any thread may call it."""
         is_container = self._cgroup.limit_bytes and not self._own_limit
         return self._cgroup.used_bytes() if is_container else _proportional_bytes(_process_tree(None))
+
+    def room_bytes(self, free_share: float) -> int:
+        """What may still be taken, with that share of the node's memory left free."""
+        machine = psutil.virtual_memory()
+        free, total = machine.available, min(machine.total, self.limit_bytes or machine.total)
+        if self.limit_bytes:
+            free = min(free, self.limit_bytes - self.measure())
+        return free - max(_LEAST_FREE_BYTES, int(total * free_share))
 
     def report(self, ranks: list[Rank]) -> str:
         def size(value: int | None) -> str:

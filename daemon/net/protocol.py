@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ...ops.errors import ExitCode, GaveUp, OutlastError, UsageError
-from ...ops.ipc.messages import Fault, FromRank, ToRank
+from ...ops.ipc.messages import Fault, FromRank, Held, ToRank
 from ...ops.ipc.rank_progress import Phase, ScriptState
 from ...storage.run.heartbeat import Progress
 from ...storage.run.record import Peer
@@ -13,7 +13,7 @@ from ..control.uploader import CancelUpload, StartUpload, Stored, UploadFailed, 
 from ..settings import MAX_RANKS
 
 # Raise it when a message changes, so that the handshake refuses an agent that would misread it.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_HANDSHAKE_BYTES = 64 * 1024
 
 
@@ -42,6 +42,7 @@ class Join(Struct, frozen=True, tag=True, kw_only=True):
     arguments_digest: str
     is_shut_out: bool
     store_port: int
+    memory_port: int = 0
     restarts: int
     step: int
     has_ranks: bool
@@ -58,6 +59,7 @@ class Idle(Struct, frozen=True, tag=True):
     """The node runs no ranks, and has opened a new rendezvous store."""
 
     store_port: int
+    held: tuple[Held, ...] = ()
 
 
 class RankMessage(Struct, frozen=True, tag=True):

@@ -14,6 +14,7 @@ from ...ops.ipc.agent_channel import LAZY_GLOO_VARIABLE
 from ...ops.ipc.messages import Crashed, FromRank
 from ...ops.quantities import format_duration
 from ...storage.checkpoint.slot import new_slot
+from ..memory.service import MemoryService
 from ..net.message_socket import MessageSocket
 from ..settings import Command
 from .fork_protocol import Launch
@@ -37,7 +38,7 @@ class Exit:
 
 
 class Node:
-    def __init__(self, size: int, launcher: Launcher, output: Output) -> None:
+    def __init__(self, size: int, launcher: Launcher, output: Output, memory: MemoryService) -> None:
         self.ranks: dict[int, Rank] = {}
         self.restarts = 0
         # The address of this node's own rendezvous store.
@@ -45,7 +46,7 @@ class Node:
         self._launcher, self._output = launcher, output
         # The slots outlive the ranks, so that a rank's death does not stop an upload.
         self._slots = [new_slot() for _ in range(size)]
-        self._salvage_fd = new_slot()
+        self.memory = memory
         self._environments: dict[int, dict[str, str]] = {}
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -159,7 +160,8 @@ class Node:
         while True:
             rank = Rank(launch.local_rank, in_world, self._slots[launch.local_rank], is_late)
             streams = open_streams()
-            pid = self._launcher.launch(launch, [*rank.their_fds(self._salvage_fd), *streams])
+            with self.memory.connect() as memory:
+                pid = self._launcher.launch(launch, [*rank.their_fds(memory.fileno()), *streams])
             rank.close_their_fds()
             for fd in streams:
                 os.close(fd)

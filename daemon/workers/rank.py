@@ -35,12 +35,12 @@ class Rank(TrackedRank):
         self._stack_fd = os.memfd_create("outlast-stack")
         self._their_parent_pipe, self._parent_pipe = os.pipe()
 
-    def their_fds(self, salvage_fd: int) -> list[int]:
+    def their_fds(self, memory_fd: int) -> list[int]:
         return [
             self._their_channel.fileno(),
             self._progress_fd,
             self.slot_fd,
-            salvage_fd,
+            memory_fd,
             self._stack_fd,
             self._their_parent_pipe,
         ]

@@ -23,16 +23,16 @@ LAZY_GLOO_VARIABLE = "TORCH_GLOO_LAZY_INIT"
 
 class AgentChannel:
     def __init__(
-        self, channel_fd: int, progress_fd: int, slot_fd: int, salvage_fd: int, stack_fd: int
+        self, channel_fd: int, progress_fd: int, slot_fd: int, memory_fd: int, stack_fd: int
     ) -> None:
-        for fd in (channel_fd, progress_fd, slot_fd, salvage_fd, stack_fd):
+        for fd in (channel_fd, progress_fd, slot_fd, memory_fd, stack_fd):
             os.set_inheritable(fd, False)
         self.channel = socket.socket(fileno=channel_fd)
         self.channel.setblocking(True)
         self.progress = RankProgress(progress_fd)
         self.slot_fd = slot_fd
-        # Unlike the slot, it is shared by all ranks of the node.
-        self.salvage_fd = salvage_fd
+        self.memory = socket.socket(fileno=memory_fd)
+        self.memory.setblocking(True)
         self.stack_fd = stack_fd
         self._sending = threading.Lock()
 

@@ -1,5 +1,6 @@
 """Messages on a byte stream: a length, then MessagePack."""
 
+import socket
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -43,3 +44,30 @@ class Unframer:
             message = self._decoder.decode(self._pending[_LENGTH.size : end])
             del self._pending[:end]
             yield message
+
+
+def send(connection: socket.socket, message: msgspec.Struct, fd: int | None = None) -> None:
+    """This and the next two block. A file descriptor can go with a message on a Unix socket."""
+    data = frame(message)
+    connection.sendall(data if fd is None else data[socket.send_fds(connection, [data], [fd]) :])
+
+
+def receive(connection: socket.socket, message_type: Any) -> tuple[Any, int | None]:
+    """Reads no further than the message's end. Raises ConnectionError or ValueError."""
+    start, fds = b"", []
+    if connection.family == socket.AF_UNIX:
+        start, fds, _, _ = socket.recv_fds(connection, _LENGTH.size, 1)
+    header = bytearray(start.ljust(_LENGTH.size))
+    receive_into(connection, memoryview(header)[len(start) :])
+    (length,) = _LENGTH.unpack(header)
+    if length > MAX_MESSAGE_BYTES:
+        raise ValueError(f"a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}")
+    receive_into(connection, memoryview(body := bytearray(length)))
+    return msgspec.msgpack.decode(body, type=message_type), next(iter(fds), None)
+
+
+def receive_into(connection: socket.socket, room: memoryview) -> None:
+    while room:
+        if not (count := connection.recv_into(room)):
+            raise ConnectionError("the other end has closed the connection")
+        room = room[count:]

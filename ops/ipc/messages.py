@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from ..schema.stored import CheckpointRef, Ranking, Row, Scores, Span, Split, TensorEntry
+from ..schema.stored import CheckpointRef, MeshShape, Ranking, Row, Scores, Span, Split, TensorEntry
+
+Address = tuple[str, int]
 
 
 class Position(Struct, frozen=True):
@@ -81,6 +83,7 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     can_abandon_step: bool = True
     # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = 1
+    mesh: MeshShape = MeshShape()
     # How many loops this process has finished, and how many phases of the run lie before this loop's.
     loop: int = 0
     phase: int = 0
@@ -96,13 +99,31 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     settings: dict[str, str] = {}
 
 
-class Salvaged(Struct, frozen=True, kw_only=True):
-    """The label of a whole state that a rank copied to its agent's memory before it was restarted."""
+class Label(Struct, frozen=True, kw_only=True):
+    """Names a state in the agents' memory. It is whole if each of its shards is on some node."""
 
+    run_id: str
+    # A salvage was copied just before a restart, and a snapshot during training.
+    source: Literal["salvage", "snapshot"]
     position: Position
     phase: int
     skips: tuple[Span, ...]
     splits: tuple[Split, ...]
+    shards: int
+
+
+class Held(Struct, frozen=True, array_like=True):
+    """One shard of a state in memory."""
+
+    label: Label
+    shard: int
+
+
+class InMemory(Struct, frozen=True):
+    label: Label
+    # For each shard, the numbers of the nodes in `addresses` that hold it.
+    holders: tuple[tuple[int, ...], ...]
+    addresses: tuple[Address, ...]
 
 
 class Ready(Struct, frozen=True, tag=True, kw_only=True):
@@ -119,8 +140,6 @@ class Ready(Struct, frozen=True, tag=True, kw_only=True):
     splits: tuple[Split, ...] = ()
     # Training can continue from a position only if each of its shards is held by some rank.
     shard: Shard = Shard()
-    # A state that this rank could load from its node's memory.
-    salvaged: Salvaged | None = None
 
 
 class ComputeTime(Struct, frozen=True, array_like=True):
@@ -137,6 +156,8 @@ class StepDone(Struct, frozen=True, tag=True):
     compute_times: tuple[ComputeTime, ...]
     # How long snapshots have stalled this rank since the previous step.
     stall_s: float
+    # The step of the newest snapshot that all ranks have in memory, and its age in seconds.
+    snapshot: tuple[int, float] | None = None
 
 
 class Recorded(Struct, frozen=True, tag=True):
@@ -154,7 +175,7 @@ class RankEvent(Struct, frozen=True, tag=True):
 
 
 class Restored(Struct, frozen=True, tag=True):
-    """A checkpoint, or a salvaged state, has been read and loaded."""
+    """A checkpoint, or a state in memory, has been read and loaded."""
 
     step: int
     files_from_memory: int
@@ -191,6 +212,8 @@ class Share(Struct, frozen=True, tag=True, kw_only=True):
     incident: bool
     files: dict[str, Extent]
     checksums: dict[str, int]
+    # By a shard's name and offset, if other ranks have the same shard.
+    shard_checksums: dict[str, int] = {}
     contents: Contents
 
 
@@ -220,13 +243,17 @@ class Plan(Struct, frozen=True, tag=True, kw_only=True):
     store: tuple[str, int] = ("", 0)
     rank: int = 0
     world_size: int
+    # The number of ranks on each node, in the order of the ranks.
+    node_sizes: tuple[int, ...] = ()
     keep_group: bool = False
     position: Position
     # A rank that lacks the position and is no receiver reads `checkpoint`, or makes the state of step 0.
     transfers: tuple[Transfer, ...] = ()
     checkpoint: CheckpointRef | None = None
-    # All ranks load the salvaged state that some of them have offered.
-    from_salvage: bool = False
+    # In place of a checkpoint, all ranks load this.
+    memory: InMemory | None = None
+    # Where each node's agent takes copies of snapshots, in the order of `node_sizes`.
+    memory_addresses: tuple[Address, ...] = ()
     # Files of that checkpoint that are still in this node's memory: name -> (slot's path, extent).
     in_memory: dict[str, tuple[str, Extent]] = {}
     action: Literal["train", "validate", "sync", "save", "save_incident", "finish", "exit"]

@@ -27,6 +27,16 @@ class Split(Struct, frozen=True):
     micro_size: int
 
 
+class MeshShape(Struct, frozen=True):
+    """How the ranks of a job divide its model. The default is for a model that each rank holds whole."""
+
+    world_size: int = 0
+    # The number of ranks that share a batch, and the size of HSDP's replicate dimension if it has one.
+    model_ranks: int = 1
+    replicas: int = 0
+    is_pipeline: bool = False
+
+
 def micro_size_at(step: int, configured: int, splits: tuple[Split, ...]) -> int:
     return min([configured, *(split.micro_size for split in splits if split.step <= step)])
 

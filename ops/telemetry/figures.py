@@ -31,6 +31,8 @@ class JobFigures:
     skipped_samples: int
     micro_size: int | None
     checkpoint: CheckpointRef | None
+    # The step of the newest snapshot in memory, and when it was taken.
+    snapshot: tuple[int, float] | None = None
     # By node and rank.
     slowdowns: dict[tuple[str, int], float]
     tally: Tally

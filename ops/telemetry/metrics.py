@@ -14,6 +14,7 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from .. import system
 from ..schema.events import CAUSES, clean_text
 from ..schema.stored import Row
 from ..schema.tally import LOSSES, PHASES, RECOVERY_BOUNDS_S, Tally
@@ -94,6 +95,11 @@ def _faults(job: JobFigures) -> Iterator[Metric]:
 
 def _checkpoints(job: JobFigures) -> Iterator[Metric]:
     newest, tally = job.checkpoint, job.tally
+    step, taken_at = job.snapshot or (None, None)
+    yield _gauge("snapshot_step", "The step of the newest snapshot that all ranks have in memory.", step)
+    yield _gauge(
+        "snapshot_age_seconds", "The time since it was taken.", taken_at and system.wall_time() - taken_at
+    )
     yield _gauge("checkpoint_step", "The step of the newest checkpoint.", newest and newest.step)
     yield _gauge("checkpoint_timestamp_seconds", "When it was committed.", newest and newest.time)
     yield _gauge(

@@ -26,6 +26,7 @@ from .layout import Spec
 from .shards import is_sharded
 
 MAX_DEPTH = 64
+Only = str | Callable[[str], bool] | None
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -174,7 +175,9 @@ class _Encoder:
     def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
         if id(tensor) in self._parameters:  # Tied weights are stored once.
             return self._parameters[id(tensor)]
-        plain, is_parameter = tensor.detach(), isinstance(tensor, torch.nn.Parameter)
+        # Detaching a sharded tensor is slow, and only its `local_of` is ever read.
+        plain = tensor if is_sharded(tensor) and not tensor.is_complex() else tensor.detach()
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
         if type(plain) is not torch.Tensor and not is_sharded(plain) and not plain.is_nested:
             # A subclass with its own dispatch keeps its values elsewhere, in a form that only it knows.
             if any(
@@ -235,8 +238,8 @@ def _cannot_save(path: str, what: str) -> UsageError:
     )
 
 
-def decode(tree: bytes, tensor_named: Callable[[str], torch.Tensor], only: str | None = None) -> Any:
-    """With `only`, decodes that one entry of the state. Raises ValueError for a malformed tree."""
+def decode(tree: bytes, tensor_named: Callable[[str], torch.Tensor], only: Only = None) -> Any:
+    """`only` is the one entry to decode, or a test of the entries' names. Raises ValueError if malformed."""
 
     def value_of(node: Any) -> Any:
         if isinstance(node, list):
@@ -303,6 +306,8 @@ def decode(tree: bytes, tensor_named: Callable[[str], torch.Tensor], only: str |
 
     try:
         root = msgspec.json.decode(tree)
+        if callable(only):
+            return {key: value_of(node) for key, node in root["dict"] if only(key)}
         return value_of(root if only is None else dict(root["dict"])[only])
     except (TypeError, LookupError, AttributeError, RuntimeError, ArithmeticError) as error:
         raise ValueError(f"malformed state: {error!r}") from None

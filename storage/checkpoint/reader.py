@@ -1,33 +1,28 @@
-"""Reads a checkpoint back into tensors, whatever world size wrote it and however it was sharded."""
+"""Reads a checkpoint from its files."""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
-import torch
 
 from ...ops.background import for_each
 from ...ops.ipc.messages import Extent
 from ...ops.schema.stored import CheckpointRef, Piece, TensorEntry
 from ..backends.store import STREAMS, Store
 from . import codec
-from .hashes import bits_of
 from .layout import Box
-from .manifest import Damaged, FileEntry, Manifest, describe, read_file, read_manifest
-from .shards import box_of, is_sharded, shard_like
+from .manifest import FileEntry, Manifest, describe, read_file, read_manifest
 from .slot import read_extent
+from .state_reader import StateReader, Wanted
 
-# Maps a saved tensor's name and shape to the live tensor whose sharding it should get.
-Templates = Callable[[str, tuple[int, ...]], torch.Tensor | None]
 # Room for a full file and its header on each stream. Larger files get fewer streams.
 _MAX_BYTES_IN_FLIGHT = 520 * 1024**2
 
 
-class Reader:
+class Reader(StateReader):
     def __init__(
         self, store: Store, ref: CheckpointRef, in_memory: dict[str, tuple[str, Extent]] | None = None
     ) -> None:
@@ -41,54 +36,36 @@ class Reader:
         self._manifest = self._manifest or read_manifest(self._store, self._ref)
         return self._manifest
 
-    def read(self, only: str | None = None, templates: Templates | None = None) -> Any:
-        """Reads the whole state, or only the entry `only`. Tensors are sharded like their templates."""
-        return self._read(bytes(self.manifest.tree), only, templates)
+    @property
+    def rank_count(self) -> int:
+        return len(self.manifest.rank_trees)
 
-    def read_of_rank(self, rank: int) -> Any:
-        return self._read(bytes(self.manifest.rank_trees[rank]), None, None)
+    def _name(self) -> str:
+        return self._store.url_of(self._ref.folder)
 
-    def _read(self, tree: bytes, only: str | None, templates: Templates | None) -> Any:
+    def _tree(self, rank: int | None) -> bytes:
+        return bytes(self.manifest.tree if rank is None else self.manifest.rank_trees[rank])
+
+    def _describe(self, name: str, rank: int | None) -> tuple[str, tuple[int, ...]]:
+        entry = _checked_entry(self.manifest, name)
+        return entry.dtype, entry.shape
+
+    def _pieces(self, name: str, box: Box, rank: int | None) -> Iterable[Piece]:
+        return self.manifest.tensors[name].pieces
+
+    def _fill(self, wanted: dict[str, list[Wanted]]) -> None:
         manifest = self.manifest
-        targets: dict[str, tuple[torch.Tensor, Box]] = {}
-        results: dict[str, torch.Tensor] = {}
-        sharded: dict[str, torch.Tensor] = {}
-        wanted: dict[str, list[tuple[str, Piece]]] = {}
-
-        def allocate(name: str) -> torch.Tensor:
-            if name not in targets:
-                entry = _checked_entry(manifest, name)
-                box = Box((0,) * len(entry.shape), entry.shape)
-                template = templates(name, entry.shape) if templates else None
-                if template is not None and is_sharded(template) and template.shape == entry.shape:
-                    box, sharded[name] = box_of(template), template
-                targets[name] = (torch.empty(box.shape, dtype=codec.DTYPES[entry.dtype], device="cpu"), box)
-                for piece in entry.pieces:
-                    if box.overlap(Box(piece.offset, piece.shape)):
-                        wanted.setdefault(piece.file, []).append((name, piece))
-            return targets[name][0]
 
         def fill(file: str) -> None:
             stored = _bits_in(self._bytes_of(file, manifest.files[file]))
-            for name, piece in wanted[file]:
-                (target, box), source = targets[name], Box(piece.offset, piece.shape)
-                dtype, bits = stored.get(name, ("", np.empty(0)))
-                if (dtype, bits.shape) != (manifest.tensors[name].dtype, piece.shape):
-                    raise ValueError(f"{file} does not hold its piece of {name}")
-                shared = box.overlap(source)
-                assert shared
-                bits_of(target).numpy()[shared.within(box)] = bits[shared.within(source)]
+            for each in wanted[file]:
+                dtype, bits = stored.get(each.name, ("", np.empty(0)))
+                if (dtype, bits.shape) != (manifest.tensors[each.name].dtype, each.piece.shape):
+                    raise ValueError(f"{file} does not hold its piece of {each.name}")
+                each.fill(bits)
             self._store.on_progress()
 
-        try:
-            # The first pass only finds out which tensors are needed.
-            codec.decode(tree, allocate, only)
-            for_each(fill, wanted, _streams_for([manifest.files[file].size for file in wanted]))
-            for name, (tensor, _) in targets.items():
-                results[name] = shard_like(sharded[name], tensor) if name in sharded else tensor
-            return codec.decode(tree, results.__getitem__, only)
-        except ValueError as error:
-            raise Damaged(f"{self._store.url_of(self._ref.folder)} cannot be read: {error}") from None
+        for_each(fill, wanted, _streams_for([manifest.files[file].size for file in wanted]))
 
     def _bytes_of(self, file: str, entry: FileEntry) -> bytes:
         if file in self._in_memory:

@@ -1,5 +1,7 @@
 """Describes a DTensor's local shard as a box in the full tensor. A plain tensor's box covers all of it."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -13,7 +15,10 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def local_of(tensor: Any) -> torch.Tensor:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    if not is_sharded(tensor):
+        return tensor.detach()
+    with torch.no_grad():  # Then to_local() only reads an attribute.
+        return tensor.to_local().detach()
 
 
 def box_of(tensor: Any) -> Box:
@@ -27,7 +32,19 @@ def box_of(tensor: Any) -> Box:
 def is_first_copy(tensor: Any) -> bool:
     """If shards are also replicated, this is true on only one of the ranks that hold each shard."""
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-    return not any(placement.is_replicate() and index for placement, index in places)
+    # A mesh over some of the ranks stands for one of several, and the first has rank 0.
+    return _has_first_rank(tensor.device_mesh) and not any(each.is_replicate() and n for each, n in places)
+
+
+def copies_of(tensor: Any, world_size: int) -> int:
+    """How many ranks hold each shard of a sharded tensor."""
+    sizes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return world_size // math.prod(size for placement, size in sizes if not placement.is_replicate())
+
+
+@functools.cache
+def _has_first_rank(mesh: Any) -> bool:
+    return 0 in mesh.mesh
 
 
 def shard_like(template: Any, local: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from ...ops.errors import UsageError
-from ...ops.schema.stored import LAYOUT_PREFIX, CheckpointRef, Ranking, Span, Split
+from ...ops.schema.stored import LAYOUT_PREFIX, CheckpointRef, MeshShape, Ranking, Span, Split
 from ...ops.schema.tally import Tally
 
 KEPT_INCIDENTS = 10
@@ -81,6 +81,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # The nodes that train, and a digest of what all of a job's nodes must have in common.
     nodes: tuple[Peer, ...] = ()
     job: str = ""
+    mesh: MeshShape = MeshShape()
     status: Status = "running"
     reason: str = ""
     exit_code: int = 0

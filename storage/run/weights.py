@@ -9,9 +9,11 @@ import msgspec
 from ...ops.errors import OutlastError, UsageError
 from ...ops.schema.stored import CheckpointRef
 from ..backends.store import Store
+from ..checkpoint import codec
 from ..checkpoint.manifest import Damaged
 from ..checkpoint.pretrained import PretrainedFolder
-from ..checkpoint.reader import Reader, Templates
+from ..checkpoint.reader import Reader
+from ..checkpoint.state_reader import Templates
 from .journal import Journal
 from .record import RunRecord, checkpoint_at, ranked
 
@@ -67,6 +69,8 @@ def _candidates(store: Store, record: RunRecord, choice: Choice) -> list[Checkpo
 def _weights_in(reader: Reader, choice: Choice, templates: Templates | None) -> dict[str, Any]:
     about = reader.read(ABOUT)
     trainable: dict[str, list[str]] = about["trainable"]
+    if about.get("is_staged"):
+        return _weights_of_stages(reader, choice)
     module = choice.module or (
         "model" if "model" in trainable or len(trainable) != 1 else next(iter(trainable))
     )
@@ -85,6 +89,24 @@ def _weights_in(reader: Reader, choice: Choice, templates: Templates | None) -> 
         averages = reader.read("ema", under("ema/averages/"))["averages"]
         weights |= {name: value.to(weights[name].dtype) for name, value in averages.items()}
     return {name: weights[name] for name in trainable[module]} if choice.trainable else weights
+
+
+def _weights_of_stages(reader: Reader, choice: Choice) -> dict[str, Any]:
+    if choice.ema or choice.trainable:
+        raise UsageError("of a pipeline, only the whole weights can be read.")
+    module, weights = choice.module or "model", {}
+    for rank in range(reader.rank_count):
+        for name, value in reader.read_of_rank(rank, module.__eq__).get(module, {}).items():
+            if weights.setdefault(name, value) is not value and codec.pack(weights[name]) != codec.pack(
+                value
+            ):
+                raise UsageError(
+                    f"the ranks of this pipeline hold different values as {name}, so they cannot be joined.\n"
+                    "Keep the whole model's names in each stage, as a ModuleDict does, and do not shard it."
+                )
+    if not weights:
+        raise UsageError(f"no stage of the run has a module named {module!r}.")
+    return weights
 
 
 def read_pretrained(store: Store, ref: CheckpointRef) -> PretrainedFolder:

@@ -2,6 +2,7 @@
 
 import collections
 import signal
+from types import SimpleNamespace
 
 from outlast.daemon.health import failures
 from outlast.daemon.net.message_socket import MessageSocket
@@ -68,6 +69,7 @@ class SimulatedNode:
         self.job, self.host = job, host
         self.ranks, self.restarts, self.store = {}, 0, ("", 0)
         self.inbox, self._is_woken = collections.deque(), False
+        self.memory = SimpleNamespace(held=(), port=0, admit_run=lambda run_id: None)
         self._slots = [job.new_slot() for _ in range(size)]
 
     @property

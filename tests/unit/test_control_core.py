@@ -21,7 +21,7 @@ AT_5 = Position(0, 5, 5, made_in=(1, 2))
 
 
 class Node:
-    name, store = "node", ("", 0)
+    name, store, memory = "node", ("", 0), ("", 0)
 
 
 class Driver:

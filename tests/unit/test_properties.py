@@ -20,7 +20,7 @@ from outlast.storage.checkpoint import codec
 from outlast.storage.checkpoint.layout import Box, ShareLayout, lay_out
 from outlast.storage.run.record import RunRecord
 from outlast.trainer.data.order import shuffled
-from outlast.trainer.distributed.tree import TreeSum, leaves_of, subtrees, sum_of_rows
+from outlast.trainer.distributed.tree import TreeSum, leaves_of, subtrees
 
 
 class Sum(str):
@@ -37,7 +37,10 @@ def tree_sum(leaves, world_size):
         for leaf in mine:
             own.add(range(leaf, leaf + 1), Sum(leaf))
         nodes, rows = nodes + subtrees(mine), rows + own.partials()
-    return sum_of_rows(nodes, np.array(rows, dtype=object))
+    tree = TreeSum()
+    for node, row in zip(nodes, rows, strict=True):
+        tree.add(node, row)
+    return tree.total()
 
 
 @given(st.integers(1, 200), st.integers(1, 70))

@@ -13,9 +13,9 @@ from ..features.recovery import Recovery
 from ..features.schedule import Schedule
 from ..features.validation import Validation
 from ..logging.publisher import Logger
+from ..state.marks import PerRank
 from ..state.optimizers import can_step, family_of, is_sharding, members_of
 from ..state.parts import require_saveable
-from ..state.state import PerRank
 from .trainer_workload import Features
 
 

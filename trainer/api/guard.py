@@ -27,7 +27,8 @@ class Guard(Loop[int]):
     """Saves `state`, a dict of objects with a `state_dict`, and restores it after a fault.
 
     With `data`, a DataLoader or a Batches, `batch` and `micro_batches()` give this rank's part of each step's
-    global batch. A step takes `accumulate` batches of a DataLoader.
+    global batch. A step takes `accumulate` batches of a DataLoader. `data_parallel` is the DeviceMesh of the
+    ranks that get different batches, for a model that does not show them.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Guard(Loop[int]):
         save_every: int = 100,
         run_url: str | os.PathLike[str] | None = None,
         loggers: Sequence[Logger] = (),
+        data_parallel: Any = None,
     ) -> None:
         if not agent_channel():
             explain_errors()
@@ -58,7 +60,7 @@ class Guard(Loop[int]):
         save_every, link = require_count("save_every", save_every), link_to(run_url)
         self._names = sorted(state)
         with link.closing_on_error():
-            self._workload = GuardWorkload(state, data, accumulate, loggers, link)
+            self._workload = GuardWorkload(state, data, accumulate, loggers, data_parallel, link)
         self._save_every = save_every
         super().__init__(self._workload, link)
 
@@ -126,9 +128,8 @@ class Guard(Loop[int]):
 
     def _hello(self, target: Target) -> Hello:
         data = self._workload.data
-        identity = {"seed": str(run_seed()), "state": ", ".join(self._names)}
         return Hello(
-            identity=data.identity | identity | self._workload.identity(),
+            identity=data.identity | {"seed": str(run_seed())} | self._workload.identity(self._names),
             settings={
                 "target": target.name,
                 "save_every": str(self._save_every),

@@ -19,6 +19,7 @@ from ..data.feed import Assignment, Feed, assignments
 from ..data.streams import Mark
 from ..data.target import Target
 from ..distributed.group import Group
+from ..distributed.mesh import Mesh
 from ..loaders.feed import LoaderFeed, Piece, Reading
 from ..runtime.link import Link
 from ..runtime.startup import rank_and_world_size, run_seed
@@ -198,7 +199,7 @@ class LoaderData(GuardData):
         return target.end_epoch is None or feed.epoch < target.end_epoch
 
 
-def data_of(given: Any, accumulate: int | None, device: torch.device, link: Link) -> GuardData:
+def data_of(given: Any, accumulate: int | None, device: torch.device, mesh: Mesh, link: Link) -> GuardData:
     if accumulate is not None and (given is None or isinstance(given, Batches)):
         raise UsageError("accumulate= needs data=loader.\nWith Batches, set its micro_size instead.")
     if given is None:
@@ -210,6 +211,11 @@ def data_of(given: Any, accumulate: int | None, device: torch.device, link: Link
         raise UsageError(
             f"Guard's data must be a DataLoader or a Batches; got {type(given).__name__}.\n"
             "Give it the loader itself, not its data set or an iterator over it."
+        )
+    if mesh.is_model_parallel:
+        raise UsageError(
+            "a Guard cannot keep a DataLoader's position under tensor or pipeline parallelism.\n"
+            "Give it data=Batches(dataset, size), which hands the ranks of one replica the same samples."
         )
     return LoaderData(given, None if accumulate is None else require_count("accumulate", accumulate), link)
 

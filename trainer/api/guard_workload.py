@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...ops.errors import UsageError
-from ...ops.ipc.messages import Plan, RankEvent
+from ...ops.ipc.messages import Plan
 from ...ops.ipc.rank_progress import Phase
 from ...ops.schema.stored import Row
 from ...storage.run.weights import ABOUT
@@ -21,6 +21,7 @@ from ..data.streams import Mark
 from ..data.target import Target
 from ..distributed.gradients import is_finite
 from ..distributed.group import Group
+from ..distributed.mesh import mesh_of
 from ..distributed.strategy import Strategy
 from ..distributed.votes import StepVotes, combined
 from ..logging.history import History
@@ -30,8 +31,9 @@ from ..runtime.startup import run_seed
 from ..salvage.updates import before_first_update
 from ..state.description import description_of
 from ..state.hyperparameters import Hyperparameters
+from ..state.marks import OfStage, PerRank
 from ..state.optimizers import all_parameters_of, is_optimizer, parameters_of
-from ..state.state import PerRank, State
+from ..state.state import State
 from ..step.stepper import NotFinite
 from .guard_data import data_of
 
@@ -47,14 +49,13 @@ class _Report(NamedTuple):
 
 
 class GuardWorkload(Workload):
-    strategy = Strategy()
-
     def __init__(
         self,
         parts: Mapping[str, Any],
         data: Any,
         accumulate: int | None,
         loggers: Sequence[Logger],
+        data_parallel: Any,
         link: Link,
     ) -> None:
         modules = [item for item in parts.values() if isinstance(item, torch.nn.Module)]
@@ -64,12 +65,16 @@ class GuardWorkload(Workload):
         tensors = [*optimized, *(parameter for module in modules for parameter in module.parameters())]
         self.device = tensors[0].device if tensors else torch.device("cpu")
         self._link, self._seed = link, run_seed()
-        self.data = own = data_of(data, accumulate, self.device, link)
+        self.strategy = Strategy()
+        self.strategy.mesh = mesh = mesh_of(modules, data_parallel, has_data=data is not None)
+        self.data = own = data_of(data, accumulate, self.device, mesh, link)
         self.warning, self._has_explained_data = own.warning, data is not None
         self._first_settings = {name: Hyperparameters.of(each) for name, each in self._optimizers.items()}
         self.history = History(link, loggers, self.device)
         # The Guard keeps its loader's position itself.
         parts = {name: item for name, item in parts.items() if data is None or _bare(item) is not data}
+        if mesh.shape.is_pipeline:
+            parts = {name: OfStage(_bare(item)) for name, item in parts.items()}
         extras = {f"{ABOUT}-history": self.history} | own.extras | description_of(parts.get("model"))
         self.state = State(parts | own.parts, extras, own_extras=own.own_extras)
         self.checked: list[tuple[str, torch.Tensor | float]] = []
@@ -78,14 +83,16 @@ class GuardWorkload(Workload):
         # The step that follows if nothing is restored.
         self._next_step = 1
 
-    def identity(self) -> dict[str, str]:
+    def identity(self, names: list[str]) -> dict[str, str]:
+        if self.state.is_staged:  # Each rank has other objects, and checks their shapes as it loads them.
+            return {"state": "the stages of a pipeline"}
         described = {
             f"{name}: {setting}": value
             for name, first in self._first_settings.items()
             for setting, value in first.describe().items()
             if setting != "scheduler"
         }
-        return described | self.state.identity()
+        return {"state": ", ".join(names)} | described | self.state.identity()
 
     def current(self) -> StepContext:
         if not self._context:
@@ -98,16 +105,19 @@ class GuardWorkload(Workload):
         return context.reloaded or (context.restored and context.step != self._next_step)
 
     def assignments(self, plan: Plan, target: Target, group: Group) -> Iterator[Assignment]:
-        return self.data.assignments(plan, target, group)
+        return self.data.assignments(self.strategy.mesh.data_plan(plan), target, group)
 
     @contextlib.contextmanager
     def running(self, session: Session, context: StepContext) -> Iterator[None]:
         """Wraps the loop's body: seeds the step, and makes its data available."""
         self._link.progress.show(Phase.COMPUTING if self._has_warmed_up else Phase.WARMING_UP)
-        step_seed = derive(self._seed, Purpose.MICRO_BATCH, context.work.batch.start)
-        seed_all(derive(step_seed, Purpose.RANK, context.plan.rank), self.device)
+        step_seed, mesh = (
+            derive(self._seed, Purpose.MICRO_BATCH, context.work.batch.start),
+            self.strategy.mesh,
+        )
+        seed_all(derive(step_seed, Purpose.RANK, mesh.data_rank(context.plan.rank)), self.device)
         self._context = context
-        self.data.begin_step(context.work, context.plan.world_size)
+        self.data.begin_step(context.work, mesh.data_size(context.plan.world_size))
         if self.is_restored:
             self._explain_data(context)
         try:
@@ -121,8 +131,7 @@ class GuardWorkload(Workload):
         """Returns the step's row and the combined votes. If any check failed, all ranks raise NotFinite."""
         own = session.votes()
         for warning in self.state.check(context.step):
-            if context.plan.rank == 0:
-                self._link.send(RankEvent("warning", context.step, {"message": warning}))
+            self._link.warn(warning)
         checked, self.checked = self.checked, []
         numbers = [(name, float(value)) for name, value in checked if torch.as_tensor(value).numel() == 1]
         flawed = [name for name, value in checked if not is_finite(torch.as_tensor(value))]
@@ -131,7 +140,9 @@ class GuardWorkload(Workload):
         for rank, report in enumerate(reports):
             if report.flawed:
                 raise NotFinite(f"{report.flawed[0]} is not finite on rank {rank}", ())
-        self.data.commit([mark for report in reports for mark in report.marks])
+        self.data.commit(
+            [mark for report in self.strategy.mesh.one_per_share(reports) for mark in report.marks]
+        )
         self._link.progress.show_warm()
         return self._row(context, reports), combined(report.votes for report in reports)
 
@@ -151,12 +162,12 @@ class GuardWorkload(Workload):
         self.history.close()
 
     def _explain_data(self, context: StepContext) -> None:
-        if not self._has_explained_data and context.plan.rank == 0 and context.step > 1:
+        if not self._has_explained_data and context.step > 1:
             message = (
                 f"this Guard has no data=, so the script must move its own data to step {context.step}; "
                 "guard.restored tells when, and data=loader does it for you"
             )
-            self._link.send(RankEvent("warning", context.step - 1, {"message": message}))
+            self._link.warn(message, context.step - 1)
             self._has_explained_data = True
 
     def _row(self, context: StepContext, reports: list[_Report]) -> Row:

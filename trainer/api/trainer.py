@@ -13,6 +13,7 @@ from ..common.results import Step, require_count, require_number
 from ..core.loop import Loop
 from ..data.batches import Batches, identity_of
 from ..data.target import Target
+from ..distributed.nccl import avoid_multicast
 from ..distributed.strategy import strategy_of
 from ..features.ema import Ema
 from ..features.pretrained import Pretrained, Source
@@ -38,7 +39,8 @@ class Trainer(Loop[Step]):
 
     `loss(model, batch)` returns the mean over one micro-batch, or a `Loss`. `optimizer` and `scheduler` may
     be lists, which are stepped in their order. `state` is a dict of further objects with a `state_dict` to
-    save and restore. `run_url` applies only under plain `python`.
+    save and restore. `run_url` applies only under plain `python`. `data_parallel` is the DeviceMesh of the
+    ranks that get different batches, for a model that does not show them.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Trainer(Loop[Step]):
         recovery: Recovery | None = None,
         pretrained: Pretrained | Source | None = None,
         loggers: Sequence[Logger] = (),
+        data_parallel: Any = None,
     ) -> None:
         if not agent_channel():
             explain_errors()
@@ -85,10 +88,12 @@ class Trainer(Loop[Step]):
             loss=loss,
             precision=Precision(precision, device),
             exact=bool(exact),
-            strategy=strategy_of(model, bool(exact)),
+            strategy=strategy_of(model, bool(exact), data_parallel),
             seed=run_seed(),
             device=device,
         )
+        if self._computation.strategy.is_resize_exact:
+            avoid_multicast()
         link = ReplayLink() if REPLAY_VARIABLE in os.environ else link_to(run_url)
         with link.closing_on_error():
             self._workload = TrainerWorkload(self._computation, data, features, link)

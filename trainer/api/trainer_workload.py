@@ -34,8 +34,9 @@ from ..logging.publisher import Logger
 from ..runtime.link import Link
 from ..state.attributes import Kind
 from ..state.description import description_of
+from ..state.marks import Builtin, Named, Stepped
 from ..state.parts import saved_apart
-from ..state.state import Builtin, Named, State, Stepped
+from ..state.state import State
 from ..step.forward import ForwardState
 from ..step.hooks import Hooks
 from ..step.stepper import Computation, Stepper, Update
@@ -115,7 +116,7 @@ class TrainerWorkload(Workload):
                 self._link.send(RankEvent("pretrained", 0, {"left_out": problems_of(loaded)}))
 
     def assignments(self, plan: Plan, target: Target, group: Group) -> Iterator[Assignment]:
-        data = self._data
+        data, plan = self._data, self.strategy.mesh.data_plan(plan)
         if not data.has_micro_size and plan.world_size > 1 and data.size > 1:
             self._warn_once(
                 "idle",
@@ -125,6 +126,7 @@ class TrainerWorkload(Workload):
                 "that has begun, --accept-changes.",
             )
         self._forward.start()
+        self._computation.strategy.begin_plan()
         self._stepper.trained.refresh()
         self.feed.follow(plan, target.end_cursor)
         return assignments(self._data, self._computation.seed, plan, target.end_cursor)
@@ -208,7 +210,8 @@ class TrainerWorkload(Workload):
             trained.refresh()
         self.feed.commit(update.marks)
         self.scheduling.enter_epoch(epoch)
-        grad_norm = clip(trained.clipped(), features.clip_norm)
+        grad_norm = clip(trained.clipped(), features.clip_norm, update.norms)
+        update.norms.clear()  # It holds the gradients.
         rates = tuple(
             float(group["lr"]) for group in computation.optimizer.param_groups if group.get("lr") is not None
         )
@@ -245,8 +248,8 @@ class TrainerWorkload(Workload):
             )
 
     def _warn_once(self, topic: str, step: int, message: str) -> None:
-        if topic not in self._warned_of and self._link.is_main:
-            self._link.send(RankEvent("warning", step, {"message": message}))
+        if topic not in self._warned_of:
+            self._link.warn(message, step)
         self._warned_of.add(topic)
 
     def _row(

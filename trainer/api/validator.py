@@ -34,7 +34,12 @@ class Validator:
         self._scheduling, self._link, self._seed = scheduling, link, computation.seed
         evaluate = validation.evaluate or computation.loss
         self._scorer = Scorer(
-            validation.data, evaluate, validation.summarize, computation.model, computation.precision.autocast
+            validation.data,
+            evaluate,
+            validation.summarize,
+            computation.model,
+            computation.strategy,
+            computation.precision.autocast,
         )
         self.load_state_dict(None)
 

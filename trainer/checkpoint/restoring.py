@@ -1,5 +1,8 @@
 """Gives a rank its state from a checkpoint, or the state of step 0 from rank 0."""
 
+from collections.abc import Callable
+from typing import Any
+
 from ...ops.ipc.messages import Plan, RankEvent, Restored
 from ...storage.backends.patient import PatientStore
 from ...storage.backends.store import Store
@@ -19,23 +22,27 @@ def restore(state: State, plan: Plan, link: Link, shard_group: Group | None) -> 
     store = open_store(link.url)
     store.is_proven = True  # The run was opened with the same settings.
     reader = Reader(waiting_for(store, link), plan.checkpoint, plan.in_memory)
+    load_together(state, lambda: state.read(reader, plan.rank), shard_group)
+    if not (shard_group and plan.rank):
+        report_restored(state, plan, link, reader.rank_count, len(reader.files_from_memory))
+
+
+def load_together(state: State, read: Callable[[], tuple[Any, Any]], group: Group | None) -> None:
+    """If `read` raises Damaged on one of the group's ranks, all do."""
     try:
-        has_own = state.has_own and plan.rank < len(reader.manifest.rank_trees)
-        common = reader.read(templates=state.templates())
-        saved, damage = (common, reader.read_of_rank(plan.rank) if has_own else None), ""
+        saved, damage = read(), ""
     except Damaged as error:
         saved, damage = ({}, None), str(error)
-    if damage := max(shard_group.gather(damage, str)) if shard_group else damage:
+    if damage := max(group.gather(damage, str)) if group else damage:
         raise Damaged(damage)
     state.load(*saved)
-    if shard_group and plan.rank:
-        return
-    link.send(Restored(plan.position.step, len(reader.files_from_memory)))
-    if state.has_per_rank and (ranks := len(reader.manifest.rank_trees)) != plan.world_size:
-        message = (
-            f"PerRank state was saved by {ranks} ranks and is loaded by {plan.world_size}, each by its number"
-        )
-        link.send(RankEvent("warning", plan.position.step, {"message": message}))
+
+
+def report_restored(state: State, plan: Plan, link: Link, saved_by: int, files_from_memory: int = 0) -> None:
+    link.send(Restored(plan.position.step, files_from_memory))
+    if state.has_per_rank and saved_by != plan.world_size:
+        ranks = f"saved by {saved_by} ranks and is loaded by {plan.world_size}"
+        link.warn(f"PerRank state was {ranks}, each by its number")
 
 
 def waiting_for(store: Store, link: Link) -> Store:
@@ -53,3 +60,4 @@ def share_first_state(state: State, group: Group) -> None:
             data = bytes_of(tensor).to(group.device, copy=True)
             group.broadcast(data, 0)
             tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
+    group.confirm()

@@ -13,7 +13,7 @@ from ...storage.checkpoint import codec
 from ...storage.checkpoint.hashes import checksum, digest_of, hash_of
 from ...storage.checkpoint.layout import Box, ShareLayout, lay_out
 from ...storage.checkpoint.manifest import FROZEN_PREFIX
-from ...storage.checkpoint.shards import box_of, is_first_copy, is_sharded
+from ...storage.checkpoint.shards import box_of, copies_of, is_first_copy, is_sharded, local_of
 from ..distributed.group import Group
 from ..runtime.link import Link
 from ..state.state import State
@@ -144,12 +144,18 @@ class Snapshotter:
         checksums = {name: checksum(tensor) for name, tensor in replicated.items() if plan.world_size > 1}
         # Ranks that disagree on this would lay out their files differently, and corrupt the checkpoint.
         checksums["which parameters are frozen"] = digest_of((list(frozen), is_new))
+        shard_checksums = {
+            f"{name} at {list(box_of(each).offset)}": checksum(each)
+            for name, each in checked.items()
+            if is_sharded(each) and copies_of(each, plan.world_size) > 1 and local_of(each).numel()
+        }
         tree = capture.tree if plan.rank == 0 else b""
         return Share(
             position=capture.position,
             incident=capture.is_incident,
             files=share.files,
             checksums=checksums,
+            shard_checksums=shard_checksums,
             contents=Contents(tree, entries, (capture.own_tree,) * state.has_own, digest, frozen_entries),
         )
 

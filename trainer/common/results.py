@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...ops.errors import UsageError
+from ...storage.checkpoint.shards import is_sharded
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,17 @@ def unpack(result: Any, samples: int) -> tuple[torch.Tensor, float, dict[str, An
     if not 0 <= weight < float("inf"):
         raise UsageError(f"a Loss's weight must be finite and not negative; got {weight}.")
     metrics = {str(name): _scalar(f"metric {name!r}", item) for name, item in (loss.metrics or {}).items()}
-    return value.reshape(()), weight, metrics
+    return _whole(value).reshape(()), weight, metrics
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def _scalar(what: str, item: Any) -> Any:
     if isinstance(item, torch.Tensor) and item.numel() == 1:
-        return item.detach()
+        # A copy, because a model compiled with CUDA graphs writes each pass's outputs to the same memory.
+        return _whole(item.detach()).reshape(()).clone()
     if isinstance(item, numbers.Real):
         return item
     raise UsageError(f"a Loss's {what} must be one number; got {type(item).__name__}.")

@@ -1,5 +1,8 @@
 """Copies, compares and overwrites tensors of any layout, stride or lazy flag."""
 
+import collections
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +22,22 @@ def copy_of(tensor: torch.Tensor, device: torch.device | None = None) -> torch.T
     if tensor.is_contiguous():
         return tensor.to(device, copy=True)
     return with_strides(compact(tensor), tensor.shape, tensor.stride(), device)
+
+
+def numbers_in(values: Sequence[Any]) -> list[float]:
+    """Reads numbers and 0-D tensors with one wait for the device, as float() would with one each."""
+    numbers: list[Any] = list(values)
+    places: dict[tuple[torch.device, torch.dtype], list[int]] = collections.defaultdict(list)
+    for place, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            places[value.device, value.dtype].append(place)
+    for device in {device for device, _ in places}:
+        groups = [of for (where, _), of in places.items() if where == device]
+        rows = [torch.stack([values[place] for place in group]) for group in groups]
+        row = rows[0] if len(rows) == 1 else torch.cat([each.double() for each in rows])
+        for place, number in zip(itertools.chain(*groups), row.tolist(), strict=True):
+            numbers[place] = number
+    return list(map(float, numbers))
 
 
 def outline_of(tensor: torch.Tensor) -> tuple[Any, ...]:

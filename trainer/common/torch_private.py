@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -58,10 +59,52 @@ def has_own_state_dict(module: Any) -> bool:
     return any(getattr(type(module), name, None) is not getattr(torch.nn.Module, name) for name in names)
 
 
-def norms_of(tensors: list[torch.Tensor]) -> list[float]:
-    """Computes all norms in one call, with one device sync."""
-    norms = torch._foreach_norm(tensors) if tensors else ()
-    return torch.stack([each.to(norms[0].device) for each in norms]).tolist() if norms else []
+def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """This and the next five launch a few kernels for a whole list of tensors, which may be empty."""
+    return list(torch._foreach_norm(tensors)) if tensors else []
+
+
+def add_each(targets: list[torch.Tensor], values: Any) -> None:
+    if targets:
+        torch._foreach_add_(targets, values)
+
+
+def multiply_each(targets: list[torch.Tensor], factor: float) -> None:
+    # The call for a list would round the factor to half precision, which mul_() does not.
+    wide = [each for each in targets if each.element_size() >= 4 and each.layout is torch.strided]
+    if wide:
+        torch._foreach_mul_(wide, factor)
+    for each in targets if len(wide) < len(targets) else ():
+        if each.element_size() < 4 or each.layout is not torch.strided:
+            each.mul_(factor)
+
+
+def copy_each(targets: list[torch.Tensor], values: list[torch.Tensor], non_blocking: bool = False) -> None:
+    if targets:
+        torch._foreach_copy_(targets, values, non_blocking)
+
+
+def zero_each(targets: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_zero_(targets)
+
+
+def lerp_each(targets: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    if targets:
+        torch._foreach_lerp_(targets, ends, weight)
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    """`options` are those of a process group."""
+    options._timeout = timeout
+
+
+def fsdp_meshes(model: torch.nn.Module) -> dict[torch.Tensor, Any]:
+    """For each sharded parameter that FSDP2 manages, the mesh over which it averages the gradient."""
+    states = [each._get_fsdp_state() for each in model.modules() if hasattr(type(each), "_get_fsdp_state")]  # type: ignore
+    # A module has one group in older versions of torch.
+    groups = [g for s in states for g in getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] if g]
+    return {each.sharded_param: each.mesh_info.mesh for group in groups for each in group.fsdp_params}
 
 
 def default_group_was_used() -> bool:

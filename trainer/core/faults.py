@@ -15,7 +15,6 @@ from ..checkpoint.snapshot import Poisoned
 from ..distributed.group import CollectiveTimeout, PeerLost
 from ..features.recovery import Spike
 from ..runtime.link import Abandoned
-from ..salvage.salvager import SalvageLost
 from ..step.stepper import NotFinite
 
 
@@ -61,8 +60,6 @@ def outcome_of(error: Exception, attempt: Attempt) -> Outcome | None:
             return Outcome(done)
         case PeerLost():
             return Outcome(fault=fault("peer", f"a collective failed: {error}", rank=attempt.rank))
-        case SalvageLost():
-            return Outcome()
         case Damaged():
             return Outcome(fault=fault("damaged"))
         case NotFinite() if position:

@@ -5,15 +5,19 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ...ops.ipc.messages import Plan, Position, RankEvent, Ready, Shard
+from ...ops.ipc.messages import Plan, Position, Ready, Shard
 from ...ops.schema.stored import Scores, Span
+from ...storage.checkpoint.shards import copies_of
 from ..checkpoint.restoring import restore, share_first_state
 from ..checkpoint.transfer import receive_state, send_state
 from ..data.feed import Assignment
 from ..distributed.group import Group
+from ..memory.snapshots import MemorySnapshots, load_snapshot
 from ..runtime.link import Link
+from ..runtime.startup import rank_and_world_size
 from ..salvage.restart_point import RestartPoint
-from ..salvage.salvager import Salvager
+from ..salvage.salvager import Salvager, load_salvage
+from ..state.state import State
 from .workload import Workload
 
 
@@ -30,18 +34,24 @@ class LocalState:
         # Kept only where a restart or a rewind could use one.
         self.restart_point: RestartPoint | None = None
         self.salvager: Salvager | None = None
+        self.snapshots: MemorySnapshots | None = None
+        self._must_release = False
 
     @contextlib.contextmanager
     def in_loop(self, restart_together: bool) -> Iterator[None]:
         workload, link, state = self._workload, self._link, self._workload.state
-        fd = link.salvage_fd if restart_together and not state.is_sharded else None
+        has_memory = restart_together and link.memory is not None
+        is_salvaged = has_memory and _has_replicas(state)
         self.restart_point = self.salvager = None
-        if fd is not None or workload.rewinds:
-            self.restart_point = RestartPoint(state, workload.device, fd is not None, self._warn_of_size)
-        if fd is None or not self.restart_point:
+        self.snapshots = (
+            MemorySnapshots(state, link, workload.device) if has_memory and state.is_sharded else None
+        )
+        if is_salvaged or workload.rewinds:
+            self.restart_point = RestartPoint(state, workload.device, is_salvaged, self._warn_of_size)
+        if not (is_salvaged and self.restart_point):
             yield
             return
-        self.salvager = Salvager(state, self.restart_point, link, fd)
+        self.salvager = Salvager(state, self.restart_point, link)
         with self.salvager.listening(workload.history.note_step):
             yield
 
@@ -52,12 +62,13 @@ class LocalState:
     def catch_up(self, plan: Plan, group: Group) -> None:
         """Loads or receives the plan's state. The old state stays usable until a transfer is complete."""
         state = self._workload.state
-        self._was_reloaded |= bool(plan.checkpoint or plan.from_salvage)
+        self._was_reloaded |= bool(plan.checkpoint or plan.memory)
+        self._must_release = True
         is_receiver = any(plan.rank in transfer.receivers for transfer in plan.transfers)
-        if plan.from_salvage:
-            assert self.salvager
+        if plan.memory:
             self._forget()
-            self.salvager.load(plan, group)
+            load = load_salvage if plan.memory.label.source == "salvage" else load_snapshot
+            load(state, plan, self._link, group)
         elif not is_receiver and (plan.checkpoint or self.position != plan.position):
             self._load(plan, self.shard_group(group))
         for transfer in plan.transfers:
@@ -70,7 +81,7 @@ class LocalState:
         self.position, self._followed = plan.position, plan
 
     def take_reloaded(self) -> bool:
-        """Whether a stored or salvaged state has replaced the rank's own since the last call."""
+        """Whether a state from storage or memory has replaced the rank's own since the last call."""
         was_reloaded, self._was_reloaded = self._was_reloaded, False
         return was_reloaded
 
@@ -78,7 +89,7 @@ class LocalState:
         if self.restart_point:
             self.restart_point.drop()
             if self.salvager:
-                self.salvager.plan = plan
+                self.salvager.follow(plan, group)
             self.restart_point.start(plan.position, group)
 
     def invalidate(self) -> None:
@@ -109,8 +120,9 @@ class LocalState:
         if self.restart_point and self.position and self._workload.defers_update:
             self.keep(self.position)
             self.restart_point.exchange_extra()
-        if self.salvager:
-            self.salvager.release()
+        if self._must_release and self.salvager and not self.snapshots and (memory := self._link.memory):
+            self._must_release, memory.keep = False, None
+            memory.release()
 
     def begin_step(self) -> None:
         point = self.restart_point
@@ -138,17 +150,16 @@ class LocalState:
             skips=plan.skips if plan else (),
             splits=plan.splits if plan else (),
             shard=self._workload.strategy.shard(plan.rank, plan.world_size) if plan else Shard(),
-            salvaged=self.salvager and self.salvager.offer,
         )
 
     def _forget(self) -> None:
         self.invalidate()
         self.applied = None
+        if self.snapshots:
+            self.snapshots.forget()
 
     def _warn_of_size(self, reason: str) -> None:
-        message = f"a fault will go back to the last checkpoint, not the last step, because {reason}"
-        if self._link.is_main:
-            self._link.send(RankEvent("warning", self._link.progress.step, {"message": message}))
+        self._link.warn(f"a fault will go back to the last checkpoint, not the last step, because {reason}")
 
     def _load(self, plan: Plan, shard_group: Group | None) -> None:
         self._forget()
@@ -158,6 +169,14 @@ class LocalState:
             self._workload.initialize()
         if shard_group:
             share_first_state(self._workload.state, shard_group)
+
+
+def _has_replicas(state: State) -> bool:
+    """Whether some other rank holds all that a killed rank did, but for its small state of its own."""
+    world_size = rank_and_world_size()[1]
+    return not state.is_divided and all(
+        copies_of(each, world_size) > 1 for each in state.sharded_parameters()
+    )
 
 
 def position_after(plan: Plan, work: Assignment) -> Position:

@@ -21,7 +21,7 @@ import torch
 from msgspec.structs import replace
 
 from ...ops.ipc.drill_channel import drill_channel
-from ...ops.ipc.messages import ComputeTime, Hello, Plan, Position, RankEvent, Ready, StepDone
+from ...ops.ipc.messages import ComputeTime, Hello, Plan, Position, Ready, StepDone
 from ...ops.ipc.rank_progress import Phase
 from ...ops.quantities import parse_count
 from ...ops.schema.stored import Row
@@ -119,6 +119,7 @@ class Session:
             salvages=self._local.salvager is not None,
             can_abandon_step=strategy.can_abandon_step,
             shards=strategy.shards,
+            mesh=strategy.mesh.shape,
         )
         link.send(hello)
         workload.history.settings = hello.identity | hello.settings
@@ -148,7 +149,9 @@ class Session:
         link, generation = self._link, self._generation
         assert generation and generation.work
         is_busy = generation.saver.before_update(generation.work.step)
-        return StepVotes(is_busy, link.save_is_requested, link.regroup_is_requested, self._stop_is_requested)
+        own = (is_busy, link.save_is_requested, link.regroup_is_requested, self._stop_is_requested)
+        snapshots = self._local.snapshots
+        return StepVotes(*own, snapshots.is_busy(), snapshots.is_early()) if snapshots else StepVotes(*own)
 
     def exchange(self, value: Any, kind: Any) -> list[Any]:
         """All-gathers the step's report: before `begin_update` if the workload defers that, else after."""
@@ -164,6 +167,7 @@ class Session:
     def begin_update(self) -> None:
         """Until this call, a fault leaves the state of the last step usable."""
         if self._local.restart_point and not self._workload.defers_update:
+            self._local.restart_point.before_update()
             self._local.restart_point.exchange_extra(is_after_keep=False)
         self._local.invalidate()
 
@@ -178,11 +182,15 @@ class Session:
         self._local.end_step()  # Before any collective, in which a peer may be lost.
         if plan.careful and (poisoned := self._local.poisoned(generation.group)):
             raise Poisoned(poisoned)
-        recorded, stall_s = workload.history.add(row), saver.take_stall_s()
+        recorded, stall_s, snapshots = workload.history.add(row), saver.take_stall_s(), self._local.snapshots
         if plan.rank == 0:
-            link.send(StepDone(position.step, recorded, compute_times, stall_s))
+            link.send(
+                StepDone(position.step, recorded, compute_times, stall_s, snapshots and snapshots.newest)
+            )
         self._snapshotter.prepare(plan)
         figures = self._validate(generation) if workload.is_validation_due(position, plan.skips) else None
+        if snapshots:
+            snapshots.after_step(plan, self._position, votes)
         saver.after_step(self._position, votes)
         link.progress.show(Phase.LOOP_BODY)
         if self._drill and plan.rank == 0 and self._drill.show(plan, position.step, row.get("loss")):
@@ -275,10 +283,19 @@ class Session:
         """None if the loop is over."""
         self._ready, progress = None, self._link.progress
         # Freed here, because in `fail` the error's traceback still holds the failed step's tensors.
+        was_out_of_memory = bool(ready.fault and ready.fault.kind == "oom")
         if self._has_failed:
             self._has_failed = False
-            self._free_attempt(after_oom=bool(ready.fault and ready.fault.kind == "oom"))
+            self._workload.drop_attempt()
+        if was_out_of_memory:
+            gc.collect()
         plan = self._link.next_plan(ready)
+        if self._group and not plan.keep_group:
+            self._group.close()
+            self._group = None
+        # It waits for the device, so a collective that is stuck there must have been aborted.
+        if was_out_of_memory and self._workload.device.type == "cuda":
+            torch.cuda.empty_cache()
         if plan.action == "exit":
             progress.show(Phase.AFTER_LOOP)
             raise SystemExit(plan.exit_code)
@@ -291,13 +308,6 @@ class Session:
             progress.show(Phase.EXCHANGING)
             renew_default_group(plan)
         return None
-
-    def _free_attempt(self, after_oom: bool) -> None:
-        self._workload.drop_attempt()
-        if after_oom:
-            gc.collect()
-            if self._workload.device.type == "cuda":
-                torch.cuda.empty_cache()
 
     def _carry_out(self, plan: Plan) -> None:
         """Gets the plan's state and does its action. The generation continues only if that is to train."""
@@ -320,14 +330,11 @@ class Session:
     def _join(self, plan: Plan) -> _Generation:
         workload, link = self._workload, self._link
         link.progress.show(Phase.RESTORING, plan.position.step)
-        if not plan.keep_group or self._group is None:
-            if self._group:
-                self._group.close()
-            self._group = Group(plan, workload.device, link)
+        self._group = self._group or Group(plan, workload.device, link)
         self._local.catch_up(plan, self._group)
         workload.history.follow(plan)
-        if workload.warning and plan.rank == 0:
-            link.send(RankEvent("warning", plan.position.step, {"message": workload.warning}))
+        if workload.warning:
+            link.warn(workload.warning)
         workload.warning = None
         overlap = self._overlap if workload.can_overlap_snapshot else None
         cadence, shard_group = Cadence(plan, self._save_every, link), self._local.shard_group(self._group)
@@ -367,7 +374,7 @@ class Session:
     def _end_generation(self, outcome: Outcome, finished: bool = False) -> None:
         mark = self._group.mark if self._group else None
         if self._group and mark is None and outcome.closes_group:
-            self._group.close()
+            self._group.interrupt()
         ready = self._local.ready(outcome.served_step)
         self._ready = replace(ready, group_mark=mark, fault=outcome.fault, finished=finished)
         self._drop_generation()

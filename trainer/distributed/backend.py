@@ -1,53 +1,91 @@
-"""Forms and disposes of the gloo or NCCL connections of one generation."""
+"""Forms and disposes of the connections of one generation, and implements them with gloo."""
 
 import concurrent.futures
 import json
-import os
-import signal
 import socket
 import threading
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from ...ops.background import in_background
 from ...ops.ipc.messages import Plan
 from . import sockets
 
+POLL = timedelta(milliseconds=10)
+# Effectively no limit, because the agent detects hangs.
+LONGEST_COLLECTIVE = timedelta(days=20)
 _FORMING_TIMEOUT = timedelta(minutes=2)
 _GREETING_TIMEOUT = timedelta(seconds=10)
-# Effectively no limit, because the agent detects hangs.
-_COLLECTIVE_TIMEOUT = timedelta(days=20)
-_ABORT_TIMEOUT_S = 10
-_NCCL_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
-_disposals: list[concurrent.futures.Future[None]] = []
+_leftovers: list[concurrent.futures.Future[Any]] = []
 
 
-@dataclass
-class Backend:
+class Backend(ABC):
     """A process group that is separate from torch's default one, so that forming it can be abandoned."""
 
     handle: Any
-    is_nccl: bool
-    connections: set[sockets.Connection] = field(default_factory=set)
+
+    @abstractmethod
+    def is_done(self, work: Any) -> bool:
+        """Waits a moment at most. Raises if the collective has failed."""
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Fails the collectives under way, as far as that needs no peer."""
+
+    def dispose(self) -> None:
+        # Destroying a group waits for its pending collectives.
+        def drop() -> None:
+            self.handle = None
+
+        leave_running(in_background(drop))
+
+
+class Gloo(Backend):
+    def __init__(self, store: dist.Store, plan: Plan, timeout_s: float) -> None:
+        """`timeout_s` is for each collective."""
+        before = sockets.open_connections()
+        self.handle = dist.ProcessGroupGloo(store, plan.rank, plan.world_size, _FORMING_TIMEOUT)  # type: ignore
+        self.handle.set_timeout(timedelta(seconds=min(timeout_s, LONGEST_COLLECTIVE.total_seconds())))
+        # The script may have opened other connections meanwhile, so keep only those that end at a peer.
+        new = sockets.open_connections() - before
+        store.set(f"connections/{plan.rank}", json.dumps([[each.local, each.remote] for each in new]))
+        lists = store.multi_get([f"connections/{rank}" for rank in range(plan.world_size)])
+        far_ends = {(remote, local) for listed in lists for local, remote in json.loads(listed)}
+        self._connections = {each for each in new if (each.local, each.remote) in far_ends}
+
+    def is_done(self, work: Any) -> bool:
+        try:
+            work.wait(POLL)
+        except RuntimeError as error:
+            if is_from_loader(error):
+                raise
+            if not work.is_completed():
+                return False
+            work.wait()  # Raises the collective's error, unless it succeeded just after the timed wait.
+        return True
+
+    def interrupt(self) -> None:
+        sockets.cut(self._connections)
+        self._connections = set()
 
 
 class Forming:
     """Connects on a background thread, so that the rank can give up on a peer that never joins."""
 
-    def __init__(self, plan: Plan, device: torch.device, timeout_s: float) -> None:
-        """`timeout_s` is for each of gloo's collectives."""
-        self._plan, self._device = plan, device
-        self._timeout = timedelta(seconds=min(timeout_s, _COLLECTIVE_TIMEOUT.total_seconds()))
+    def __init__(self, plan: Plan, name: str, connect: Callable[[dist.Store], Backend]) -> None:
+        self._plan, self._name, self._connect = plan, name, connect
         self._is_abandoned = threading.Event()
         self.backend = in_background(self._form)
 
     def abandon(self) -> None:
+        """If the connections are made after all, they are disposed of."""
         self._is_abandoned.set()
+        self.backend.add_done_callback(lambda done: done.exception() or in_background(done.result().dispose))
 
     def _form(self) -> Backend:
         plan = self._plan
@@ -55,15 +93,13 @@ class Forming:
         socket.create_connection(plan.store, _FORMING_TIMEOUT.total_seconds()).close()
         client = dist.TCPStore(*plan.store, timeout=_GREETING_TIMEOUT)
         client.set_timeout(_FORMING_TIMEOUT)
-        store = dist.PrefixStore(f"outlast/{plan.term}/{plan.generation}", client)
+        store = dist.PrefixStore(f"outlast/{plan.term}/{plan.generation}/{self._name}", client)
         self._await_everyone(store)
         if plan.rank == 0:
             for key in client.list_keys():
                 if key.startswith("outlast/") and _generation_of(key) < (plan.term, plan.generation):
                     client.delete_key(key)
-        if self._device.type == "cuda":
-            return _form_nccl(store, plan, self._device)
-        return _form_gloo(store, plan, self._timeout)
+        return self._connect(store)
 
     def _await_everyone(self, store: dist.Store) -> None:
         """A barrier that can be abandoned. gloo and NCCL would wait for a dead peer until their time-out."""
@@ -78,49 +114,15 @@ def _generation_of(key: str) -> tuple[int, ...]:
     return tuple(map(int, key.split("/")[1:3]))
 
 
-def _form_gloo(store: dist.Store, plan: Plan, timeout: timedelta) -> Backend:
-    before = sockets.open_connections()
-    handle: Any = dist.ProcessGroupGloo(store, plan.rank, plan.world_size, _FORMING_TIMEOUT)  # type: ignore
-    handle.set_timeout(timeout)
-    # The script may have opened other connections meanwhile, so keep only those that end at a peer.
-    new = sockets.open_connections() - before
-    store.set(f"connections/{plan.rank}", json.dumps([[each.local, each.remote] for each in new]))
-    lists = store.multi_get([f"connections/{rank}" for rank in range(plan.world_size)])
-    far_ends = {(remote, local) for listed in lists for local, remote in json.loads(listed)}
-    return Backend(handle, False, {each for each in new if (each.local, each.remote) in far_ends})
+def is_from_loader(error: BaseException) -> bool:
+    # torch reports a dead loader worker from a signal handler, so the error can surface anywhere.
+    return str(error).startswith("DataLoader worker")
 
 
-def _form_nccl(store: dist.Store, plan: Plan, device: torch.device) -> Backend:
-    nccl: Any = dist.ProcessGroupNCCL  # type: ignore
-    torch.cuda.set_device(device)
-    # By default NCCL's watchdog kills a rank whose peer has died. 2 has it abort the communicator only.
-    was = os.environ.get(_NCCL_ERROR_HANDLING, "1")
-    os.environ[_NCCL_ERROR_HANDLING] = "2"
-    try:
-        handle = nccl(store, plan.rank, plan.world_size, _COLLECTIVE_TIMEOUT)
-    finally:
-        os.environ[_NCCL_ERROR_HANDLING] = was
-    # NCCL connects at the first collective, and that should block this thread and not the main one.
-    handle.allreduce([torch.zeros(1, device=device)]).wait()
-    return Backend(handle, True)
-
-
-def dispose(backend: Backend, broken: bool) -> None:
-    if backend.is_nccl:
-        try:
-            in_background(backend.handle.abort).result(_ABORT_TIMEOUT_S)
-        except Exception:
-            os.kill(os.getpid(), signal.SIGKILL)  # The device is stuck. The agent will start a new rank.
-    elif broken:
-        sockets.cut(backend.connections)
-
-    # Destroying a group waits for its pending collectives.
-    def drop() -> None:
-        backend.handle = None
-
-    _disposals[:] = [*(each for each in _disposals if not each.done()), in_background(drop)]
+def leave_running(thread: concurrent.futures.Future[Any]) -> None:
+    _leftovers[:] = [*(each for each in _leftovers if not each.done()), thread]
 
 
 def await_disposals(timeout_s: float) -> None:
     """A thread that is still inside torch when the interpreter exits can abort the process."""
-    concurrent.futures.wait(_disposals, timeout_s)
+    concurrent.futures.wait(_leftovers, timeout_s)

@@ -7,6 +7,8 @@ from ...ops.errors import UsageError
 from ...storage.checkpoint.hashes import bytes_of
 from .group import Group, as_tensor
 
+_HOST = torch.device("cpu")
+
 
 class Notice(msgspec.Struct, array_like=True):
     """Rank 0's part of the step report. `data` is empty if it is too large, and follows in a broadcast."""
@@ -21,7 +23,8 @@ def notice_of(group: Group, buffers: list[torch.Tensor], other: bytes) -> Notice
         return Notice()
     size = sum(value.nbytes for value in buffers)
     is_enclosed = group.rank == 0 and (buffers or other) and group.can_enclose(size + len(other))
-    return Notice(size, len(other), _packed(group, buffers, other).numpy().tobytes() if is_enclosed else b"")
+    is_enclosed = is_enclosed and not (buffers and group.uses_nccl)
+    return Notice(size, len(other), _packed(_HOST, buffers, other).numpy().tobytes() if is_enclosed else b"")
 
 
 def from_first_rank(
@@ -41,11 +44,12 @@ def from_first_rank(
     else:
         is_source = group.rank == 0
         packed = (
-            _packed(group, buffers, other)
+            _packed(group.device, buffers, other)
             if is_source
             else torch.empty(size, dtype=torch.uint8, device=group.device)
         )
         group.broadcast(packed, 0)
+        group.confirm()
     *parts, rest = packed.split([*(value.nbytes for value in buffers), first.other_bytes])
     # Cloned, because viewing bytes as a wider dtype needs an aligned offset.
     values = [
@@ -54,6 +58,6 @@ def from_first_rank(
     return values, rest.cpu().numpy().tobytes() if first.other_bytes else b""
 
 
-def _packed(group: Group, buffers: list[torch.Tensor], other: bytes) -> torch.Tensor:
+def _packed(device: torch.device, buffers: list[torch.Tensor], other: bytes) -> torch.Tensor:
     parts = [*map(bytes_of, buffers), *([as_tensor(other)] if other else [])]
-    return torch.cat([part.to(group.device) for part in parts])
+    return torch.cat([part.to(device) for part in parts])

@@ -1,42 +1,103 @@
-"""Completes the tree sum across ranks: each sums one slice of all subtrees, then all gather the slices."""
+"""Completes the tree sum of one bucket across ranks, by following its schedule."""
+
+import collections
+import itertools
 
 import torch
 
+from ..common.torch_private import add_each
 from .group import Group
-from .tree import TreeSum, subtrees_by_rank, sum_of_rows
+from .schedule import Part, schedule_of
+from .tree import TreeSum, children_of, subtrees_by_rank
 
-BUCKET_BYTES = 32 * 1024**2
 
+class Columns:
+    """The parts of a bucket's partial sums that a rank holds."""
 
-@torch.no_grad()
-def finish_sum(group: Group, own: TreeSum, leaves: int, length: int, dtype: torch.dtype) -> torch.Tensor:
-    world_size = group.world_size
-    if world_size == 1:
-        return own.total()
-    nodes_by_rank = subtrees_by_rank(world_size, leaves)
-    nodes = [node for of_rank in nodes_by_rank for node in of_rank]
-    partials = own.partials()
-    total = partials[0] if partials else torch.empty(length, dtype=dtype, device=group.device)
-    if world_size == len(nodes) == 2:  # Only one addition is left, and a + b equals b + a bit for bit.
-        group.all_reduce(total)
-        return total
+    def __init__(self, like: torch.Tensor, length: int, count: int) -> None:
+        self._like, self._length, self._count = like.new_empty(0), length, count
+        self._held: dict[range, dict[range, torch.Tensor]] = collections.defaultdict(dict)
 
-    # Sized so that a rank receives at most BUCKET_BYTES at once, however many subtrees there are.
-    bucket = max(1, BUCKET_BYTES // (dtype.itemsize * len(nodes))) * world_size
-    for start in range(0, length, bucket):
-        result = total[start : start + bucket].view(world_size, -1)
-        width = result.shape[1]
-        parts = [partial[start : start + bucket].view(world_size, width) for partial in partials]
-        outgoing = torch.stack(parts, dim=1) if len(parts) > 1 else parts[0] if parts else total[:0]
-        incoming = total.new_empty(len(nodes), width)
-        group.all_to_all(
-            incoming.view(-1),
-            outgoing.view(-1),
-            [len(of_rank) * width for of_rank in nodes_by_rank],
-            [len(parts) * width] * world_size,
+    def put(self, part: Part, values: torch.Tensor) -> None:
+        self._held[part.subtree][part.columns] = values
+
+    def add(self, parts: list[Part]) -> None:
+        pairs = [
+            [self._get(Part(each, part.columns)) for each in children_of(part.subtree)] for part in parts
+        ]
+        add_each(*map(list, zip(*pairs, strict=True)))
+        for part, (left, _) in zip(parts, pairs, strict=True):
+            self.put(part, left)
+
+    def joined(self, parts: list[Part]) -> torch.Tensor:
+        if not parts:
+            return self._like
+        first, last = parts[0], parts[-1]
+        is_one_run = all(
+            part.subtree == after.subtree and part.columns.stop == after.columns.start
+            for part, after in itertools.pairwise(parts)
         )
-        group.all_gather(result, sum_of_rows(nodes, incoming))
-    return total
+        whole = self._find(Part(first.subtree, range(first.columns.start, last.columns.stop)))
+        return whole if is_one_run and whole is not None else torch.cat([self._get(part) for part in parts])
+
+    def make_room(self, parts: list[Part]) -> torch.Tensor:
+        sizes = [self._size_of(part) for part in parts]
+        room = self._like.new_empty(sum(sizes))
+        for part, values in zip(parts, room.split(sizes) if parts else (), strict=True):
+            self.put(part, values)
+        return room
+
+    def sizes_by_rank(self, moves: list[tuple[int, Part]], world_size: int) -> list[int]:
+        sizes = [0] * world_size
+        for peer, part in moves:
+            sizes[peer] += self._size_of(part)
+        return sizes
+
+    def _get(self, part: Part) -> torch.Tensor:
+        values = self._find(part)
+        assert values is not None
+        return values
+
+    def _find(self, part: Part) -> torch.Tensor | None:
+        held, wanted = self._held[part.subtree], part.columns
+        if wanted in held:
+            return held[wanted]
+        for columns, values in held.items():
+            if columns.start <= wanted.start and wanted.stop <= columns.stop:
+                start = self._offset(wanted.start) - self._offset(columns.start)
+                return values[start : start + self._size_of(part)]
+        return None
+
+    def _offset(self, column: int) -> int:
+        return column * self._length // self._count
+
+    def _size_of(self, part: Part) -> int:
+        return self._offset(part.columns.stop) - self._offset(part.columns.start)
+
+
+def start_sum(
+    group: Group, own: list[torch.Tensor], leaves: int, length: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """`own` has the sum of each of this rank's subtrees. The result is there after `group.wait()`."""
+    by_rank, world_size = subtrees_by_rank(group.world_size, leaves), group.world_size
+    if world_size == 2 and all(len(each) == 1 for each in by_rank):
+        group.start_all_reduce(own[0])  # Only one addition is left, and a + b equals b + a bit for bit.
+        return own[0]
+    count, rounds = schedule_of(group.rank, group.node_sizes, leaves)
+    incoming = torch.empty(0, dtype=dtype, device=group.device)
+    columns, pending = Columns(incoming, length, count), None
+    for subtree, values in zip(by_rank[group.rank], own, strict=True):
+        columns.put(Part(subtree, range(count)), values)
+    for additions, sends, receives in rounds:
+        if pending:
+            group.chain(pending)
+        for level in additions:
+            columns.add(level)
+        outgoing = columns.joined([part for _, part in sends])
+        incoming = columns.make_room([part for _, part in receives])
+        sizes = columns.sizes_by_rank(receives, world_size), columns.sizes_by_rank(sends, world_size)
+        pending = group.start_all_to_all(incoming, outgoing, *sizes)
+    return incoming
 
 
 def sum_of_enclosed(partials_by_rank: list[list[bytearray]], leaves: int, dtype: torch.dtype) -> torch.Tensor:

@@ -2,13 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from ...ops.errors import UsageError
 from ...ops.ipc.messages import Shard
+from .buckets import GradientSum
 from .group import Group
+from .mesh import Mesh, mesh_of
+from .overlap import BucketOrder
 from .reducers import AllReducer, Reducer, TreeReducer, WrapperReducer
-from .wrappers import has_sync_batch_norm, reduced_by_wrappers, reshard
+from .wrappers import has_shards, has_sync_batch_norm, reduced_by_wrappers, reshard
 
 
 class Strategy:
@@ -34,6 +39,7 @@ class Strategy:
     has_wrappers = True
     # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = None
+    mesh = Mesh()
 
     def shard(self, rank: int, world_size: int) -> Shard:
         return Shard.of(rank, world_size, self.shards)
@@ -45,13 +51,24 @@ class ModelStrategy(Strategy, ABC):
     def __init__(self, model: torch.nn.Module, exact: bool) -> None:
         self._model = model
         self._own_reducer = TreeReducer if exact else AllReducer
+        self.begin_plan()
 
     @abstractmethod
-    def reducer(self, parameters: Sequence[torch.Tensor], group: Group) -> Reducer:
-        """Makes the reducer for one attempt at a step."""
+    def reducer(self, parameters: Sequence[torch.Tensor], group: Group, leaves: int) -> Reducer:
+        """Makes the reducer for one attempt at a step of `leaves` micro-batches."""
+
+    def begin_plan(self) -> None:
+        self._bucket_order = BucketOrder()
+        self._places: dict[torch.Tensor, int] = {each: n for n, each in enumerate(self._model.parameters())}
 
     def before_step(self) -> None:
         pass
+
+    def _sum_of(self, parameters: Sequence[torch.Tensor], group: Group) -> GradientSum:
+        # An optimizer's groups say nothing of the backward pass, which mostly follows the model in reverse.
+        places = [self._places.get(each, -1) for each in parameters]
+        order = tuple(sorted(range(len(places)), key=places.__getitem__, reverse=True))
+        return GradientSum(parameters, order, group.world_size, group.device)
 
 
 class PlainStrategy(ModelStrategy):
@@ -65,28 +82,44 @@ class PlainStrategy(ModelStrategy):
         super().__init__(model, exact)
         self.is_resize_exact = exact
 
-    def reducer(self, parameters: Sequence[torch.Tensor], group: Group) -> Reducer:
-        return self._own_reducer(self._model, parameters, group)
+    def reducer(self, parameters: Sequence[torch.Tensor], group: Group, leaves: int) -> Reducer:
+        return self._own_reducer(self._sum_of(parameters, group), group, leaves, self._bucket_order)
 
 
 class WrappedStrategy(ModelStrategy):
-    """The model runs torch's own collectives, through DDP, FSDP2 or SyncBatchNorm."""
+    """The model runs torch's own collectives, through DDP, FSDP2, DTensor or SyncBatchNorm."""
 
-    def __init__(self, model: torch.nn.Module, exact: bool, reduced: set[torch.Tensor]) -> None:
+    def __init__(self, model: torch.nn.Module, exact: bool, mesh: Mesh) -> None:
         super().__init__(model, exact)
-        self._reduced = reduced
+        self.mesh, self._reduced = mesh, reduced_by_wrappers(model)
+        self._has_shards = has_shards(model)
 
-    def reducer(self, parameters: Sequence[torch.Tensor], group: Group) -> Reducer:
-        if self._reduced:
-            return WrapperReducer(self._reduced, self._model, parameters, group)
-        return self._own_reducer(self._model, parameters, group)
+    def reducer(self, parameters: Sequence[torch.Tensor], group: Group, leaves: int) -> Reducer:
+        if not (self._reduced or self._has_shards or self.mesh.is_model_parallel):
+            # Collectives of two communicators must not overlap, so the buckets wait for the pass to end.
+            return self._own_reducer(self._sum_of(parameters, group), group, leaves, None)
+        loose = self._sum_of([each for each in parameters if each not in self._reduced], group)
+        wrapped = [each for each in parameters if each in self._reduced]
+        return WrapperReducer(self._model, wrapped, loose, group, self.mesh)
 
     def before_step(self) -> None:
         reshard(self._model)  # The loop's body may have run a forward pass.
 
 
-def strategy_of(model: torch.nn.Module, exact: bool = True) -> ModelStrategy:
-    reduced = reduced_by_wrappers(model)
-    if reduced or has_sync_batch_norm(model):
-        return WrappedStrategy(model, exact, reduced)
+def strategy_of(model: torch.nn.Module, exact: bool = True, data_parallel: Any = None) -> ModelStrategy:
+    mesh = mesh_of([model], data_parallel)
+    if mesh.shape.is_pipeline:
+        raise UsageError("a Trainer cannot run a stage of a pipeline.\nStep the schedule under a Guard.")
+    if mesh.averages_apart:
+        raise UsageError(
+            "the model's DDP or FSDP2 averages over other ranks than those of data_parallel, as with context "
+            "or expert parallelism. A Trainer cannot scale such gradients.\nUse a Guard."
+        )
+    if (
+        reduced_by_wrappers(model)
+        or has_shards(model)
+        or has_sync_batch_norm(model)
+        or mesh.is_model_parallel
+    ):
+        return WrappedStrategy(model, exact, mesh)
     return PlainStrategy(model, exact)

@@ -16,6 +16,12 @@ def leaves_of(rank: int, world_size: int, leaves: int) -> range:
     return range(start, start + each + (rank < extra))
 
 
+def children_of(node: range) -> tuple[range, range]:
+    """The two nodes that are added to make this one. `node` may also be a run of the largest nodes."""
+    half = 1 << (len(node) - 1).bit_length() - 1
+    return node[:half], node[half:]
+
+
 def subtrees(leaves: range) -> list[range]:
     """The largest nodes that together cover these leaves."""
     nodes, start = [], leaves.start
@@ -64,16 +70,3 @@ class TreeSum:
             left += total
             total = left
         return total
-
-
-def sum_of_rows(nodes: list[range], rows: Any) -> Any:
-    """The total of an array that has a row for each node. The rows are overwritten."""
-    # A whole level at once, so that hundreds of ranks need only a few kernels.
-    while len(nodes) % 2 == 0 and len(set(map(len, nodes))) == 1:
-        lefts = rows[::2]
-        lefts += rows[1::2]
-        nodes, rows = [range(node.start, node.stop + len(node)) for node in nodes[::2]], lefts
-    tree = TreeSum()
-    for node, row in zip(nodes, rows, strict=True):
-        tree.add(node, row)
-    return tree.total()

@@ -11,6 +11,9 @@ class StepVotes(msgspec.Struct, frozen=True, array_like=True):
     save: bool = False
     regroup: bool = False
     stop: bool = False
+    # Delay the next snapshot in memory: the last is still being copied, or its cost is not yet earned.
+    memory_is_busy: bool = False
+    memory_is_early: bool = False
 
 
 def combined(votes: Iterable[StepVotes]) -> StepVotes:

@@ -1,4 +1,4 @@
-"""Detects and handles models that run torch's own collectives: DDP, FSDP2 and SyncBatchNorm."""
+"""Detects and handles models that run torch's own collectives: DDP, FSDP2, DTensor and SyncBatchNorm."""
 
 import contextlib
 from typing import Any
@@ -8,23 +8,30 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...ops.errors import UsageError
 from ...storage.checkpoint.shards import is_sharded
+from ..common.torch_private import fsdp_meshes
 
 
 def reduced_by_wrappers(model: torch.nn.Module) -> set[torch.Tensor]:
     """The parameters that DDP or FSDP2 reduces. Call it before training: DDP ignores any unfrozen later."""
     reshard(model)
-    replicated = (each for module in _replicated(model) for each in module.parameters() if each.requires_grad)
-    return {*replicated, *filter(is_sharded, model.parameters())}
+    replicated = (
+        each for module in replicated_modules(model) for each in module.parameters() if each.requires_grad
+    )
+    return {*replicated, *fsdp_meshes(model)}
 
 
 def has_sync_batch_norm(model: torch.nn.Module) -> bool:
     return any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules())
 
 
+def has_shards(model: torch.nn.Module) -> bool:
+    return any(map(is_sharded, model.parameters()))
+
+
 def without_reducing(model: torch.nn.Module) -> contextlib.ExitStack:
     """Enters DDP's no_sync(). FSDP2 still reduces each micro-batch, so that it never holds full gradients."""
     stack = contextlib.ExitStack()
-    for module in _replicated(model):
+    for module in replicated_modules(model):
         stack.enter_context(module.no_sync())
     return stack
 
@@ -55,7 +62,7 @@ def refuse_unsupported(model: torch.nn.Module) -> None:
         )
 
 
-def _replicated(model: torch.nn.Module) -> list[DistributedDataParallel]:
+def replicated_modules(model: torch.nn.Module) -> list[DistributedDataParallel]:
     return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
 
 

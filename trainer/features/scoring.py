@@ -13,12 +13,14 @@ import torch.distributed as dist
 
 from ...ops.errors import UsageError
 from ...ops.schema.stored import Span
+from ...storage.checkpoint.shards import is_sharded
 from ..common.modes import Modes
 from ..common.results import Loss, Sum, unpack
 from ..common.seeding import Purpose, derive, keeping_generators, seed_all
 from ..data.batches import Batches, cut, unshuffled
 from ..data.feed import Assignment, Feed
-from ..distributed.strategy import strategy_of
+from ..distributed.mesh import Mesh
+from ..distributed.strategy import Strategy
 from ..distributed.tree import TreeSum, leaves_of, subtrees
 from ..distributed.wrappers import reshard
 from ..runtime.startup import run_seed
@@ -31,6 +33,11 @@ class Ranks:
     gather: Callable[[bytes], list[bytes]]
     # Called before each micro-batch. It may raise to leave the pass.
     pace: Callable[[], None] = lambda: None
+
+    def by_share(self, mesh: Mesh) -> "Ranks":
+        """Takes the ranks that share a batch for one."""
+        rank, size = mesh.data_rank(self.rank), mesh.data_size(self.world_size)
+        return Ranks(rank, size, lambda message: mesh.one_per_share(self.gather(message)), self.pace)
 
     @classmethod
     def alone(cls) -> "Ranks":
@@ -86,18 +93,19 @@ class Scorer:
         evaluate: Callable[[Any, Any], Any],
         summarize: Callable[[dict[str, Any]], Mapping[str, Any]] | None,
         model: torch.nn.Module,
+        strategy: Strategy,
         autocast: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         self._data, self._evaluate, self._summarize = data, evaluate, summarize
-        self._model, self._autocast = model, autocast
+        self._model, self._strategy, self._autocast = model, strategy, autocast
         self._seed, self._device = run_seed(), next(model.parameters(), torch.empty(0)).device
         self._feed = Feed(unshuffled(data), self._seed, self._device)
 
     def score(self, ranks: Ranks) -> dict[str, float]:
-        data = self._data
+        data, ranks = self._data, ranks.by_share(self._strategy.mesh)
         spans = cut(whole := Span(0, data.length), data.micro_size)
         work = Assignment(0, whole, spans, leaves_of(ranks.rank, ranks.world_size, len(spans)))
-        padded_for = ranks.world_size if strategy_of(self._model).needs_equal_passes else None
+        padded_for = ranks.world_size if self._strategy.needs_equal_passes else None
         turns, own = work.turns(padded_for), TreeSum()
         self._feed.expect(lambda: (span for _, span in work.turns()))
         with _evaluating(self._model), keeping_generators(self._device):
@@ -162,7 +170,8 @@ def _totals_of(result: Any, samples: int) -> _Totals:
         is_sum = isinstance(figure, Sum)
         if not (is_sum or _is_number(figure)):
             raise UsageError(f"the validation figure {name!r} must be one number, or a Sum.")
-        value = figure.value if is_sum else figure
+        value: Any = figure.value if is_sum else figure
+        value = value.full_tensor() if is_sharded(value) else value
         tensor = (
             torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach().cpu()
         )

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ...ops.errors import UsageError
 from ..common.results import require_count, require_number
 from ..data.batches import Batches
+from ..distributed.strategy import strategy_of
 from .scoring import Ranks, Scorer
 
 
@@ -58,7 +59,7 @@ class Validation:
         if not self.evaluate:
             raise UsageError("a Validation on its own needs its evaluate function.")
         ranks = Ranks.of_default_group() if dist.is_initialized() else Ranks.alone()
-        return Scorer(self.data, self.evaluate, self.summarize, model).score(ranks)
+        return Scorer(self.data, self.evaluate, self.summarize, model, strategy_of(model)).score(ranks)
 
 
 def describe_validation(validation: Validation) -> str:

@@ -48,6 +48,7 @@ class Driver:
         if REPLAY_VARIABLE in os.environ:
             raise UsageError("a protected trainer saves no incidents, so there is nothing to replay.")
         self._options, self._link = options, link_to(options.run_url)
+        self.warn = self._link.warn
         self._loop, self._phase = next_loop(self._link, parameters)
         # True if this loop has a checkpoint, which then wins over any of the framework's own.
         self.is_resumed = self._phase < len(self._link.layouts())
@@ -109,7 +110,7 @@ class Driver:
         self._link.progress.show(Phase.EVALUATING)
         call()
         if not self._session.rewind():
-            self.workload.warn("a hook changes the weights when an epoch begins, and has now done so twice")
+            self.warn("a hook changes the weights when an epoch begins, and has now done so twice")
 
     @contextlib.contextmanager
     def long_tail(self) -> Iterator[None]:

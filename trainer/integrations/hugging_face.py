@@ -16,7 +16,7 @@ from ..common.kinds import is_a
 from ..data.target import Target
 from ..loaders.feed import Piece, Reading
 from ..runtime.startup import rank_and_world_size
-from ..state.state import Builtin, Stepped
+from ..state.marks import Builtin, Stepped
 from .driver import Driver, Options
 from .hugging_face_state import LoopState, RunningTotals
 from .patches import Patches, refuse, require_names
@@ -331,7 +331,7 @@ class _Training:
         state = self._trainer.state
         if state.best_model_checkpoint and not os.path.isdir(state.best_model_checkpoint):
             if self._trainer.args.load_best_model_at_end:
-                self._driver.workload.warn(
+                self._driver.warn(
                     f"the best checkpoint, {state.best_model_checkpoint}, is not on this node, so the "
                     "model keeps its last weights; put output_dir on a volume that outlives the nodes"
                 )

@@ -12,7 +12,7 @@ from ...storage.run.weights import ABOUT
 from ..common.kinds import is_a
 from ..data.target import Target
 from ..salvage.updates import before_first_update
-from ..state.state import Builtin, OfFirstRank, Stepped
+from ..state.marks import Builtin, OfFirstRank, Stepped
 from .driver import Driver, Options
 from .lightning_data import KEEP_ACCUMULATION, Data
 from .lightning_devices import TESTED, package_of, refusal_of

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...ops.ipc.messages import Plan, RankEvent
+from ...ops.ipc.messages import Plan
 from ...ops.schema.stored import Row, Span
 from ...storage.checkpoint.shards import local_of
 from ...storage.run.weights import ABOUT
-from ..common.torch_private import norms_of
 from ..core.session import Session, StepContext
 from ..core.workload import Workload
 from ..data.feed import Assignment
 from ..data.target import Target
-from ..distributed.gradients import is_finite
+from ..distributed.gradients import are_finite
 from ..distributed.group import Group
+from ..distributed.mesh import mesh_of
 from ..distributed.strategy import Strategy
 from ..distributed.votes import StepVotes, combined
 from ..distributed.wrappers import reduced_by_wrappers
@@ -29,6 +29,7 @@ from ..state.generators import GlobalGenerators
 from ..state.optimizers import parameters_of
 from ..state.state import State
 from ..step.stepper import NotFinite
+from .patches import refuse
 
 
 class Job(NamedTuple):
@@ -57,6 +58,9 @@ class FrameworkWorkload(Workload):
     def __init__(self, job: Job, feed: LoaderFeed, link: Link) -> None:
         self.device, self.warning, self.strategy = job.device, feed.warning, Strategy()
         self.strategy.has_wrappers = bool(reduced_by_wrappers(job.wrapped))
+        self.strategy.mesh = mesh_of([job.wrapped], has_data=False)
+        if self.strategy.mesh.is_model_parallel:
+            raise refuse("a model with tensor or pipeline parallelism", "Use DDP, FSDP2 or HSDP alone.")
         self.history = History(link, (), job.device)
         self._job, self._feed, self._link = job, feed, link
         self._scaler = job.scaler if job.scaler and job.scaler.is_enabled() else None
@@ -89,10 +93,7 @@ class FrameworkWorkload(Workload):
         """A loss scaler makes gradients overflow on purpose, and skips the update itself."""
         if self._scaler or self._flaw:
             return
-        gradients = [local_of(each.grad) for each in parameters_of(optimizer) if each.grad is not None]
-        gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        # A norm may overflow although all that it sums is finite.
-        if not math.isfinite(sum(norms_of(gradients))) and not all(map(is_finite, gradients)):
+        if not are_finite([each.grad for each in parameters_of(optimizer) if each.grad is not None]):
             self._flaw = "a gradient"
 
     def agree(self, session: Session, context: StepContext, loss_scale: float) -> tuple[Row, StepVotes]:
@@ -104,17 +105,13 @@ class FrameworkWorkload(Workload):
             flaw = "the loss"
         own = session.votes()
         for warning in self.state.check(context.step):
-            self.warn(warning)
+            self._link.warn(warning)
         reports = session.exchange(_Report(own, loss, flaw), _Report)
         for kind in ("the loss", "a gradient"):
             if ranks := [rank for rank, report in enumerate(reports) if report.flaw == kind]:
                 raise NotFinite(f"{kind} is not finite on rank {ranks[0]}", ())
         self._link.progress.show_warm()
         return self._row(context, reports), combined(report.votes for report in reports)
-
-    def warn(self, message: str) -> None:
-        if self._link.is_main:
-            self._link.send(RankEvent("warning", self._link.progress.step, {"message": message}))
 
     def inject_nan(self) -> None:
         self._flaw = "the loss"

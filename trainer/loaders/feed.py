@@ -15,7 +15,7 @@ from ...storage.run.weights import ABOUT
 from ..common.containers import to_device
 from ..distributed.group import Group
 from ..runtime.link import Link
-from ..state.state import Builtin
+from ..state.marks import Builtin
 from . import libraries
 from .anatomy import Anatomy
 from .cutting import Cutting

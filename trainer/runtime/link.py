@@ -19,6 +19,7 @@ from ...ops.ipc.messages import (
     Crashed,
     FromRank,
     Plan,
+    RankEvent,
     Ready,
     Regroup,
     RegroupSoon,
@@ -30,6 +31,7 @@ from ...ops.ipc.messages import (
     Uploaded,
 )
 from ...ops.ipc.rank_progress import Phase, RankProgress
+from .memory_client import MemoryClient
 
 _FIRST_COLLECTIVE_TIMEOUT_S = 600.0
 
@@ -42,8 +44,8 @@ class Link(ABC):
     def __init__(self, progress: RankProgress, slot_fd: int, url: str, run_id: str) -> None:
         self.progress, self.slot_fd = progress, slot_fd
         self.url, self.run_id = url, run_id
-        # The node's memory for a salvaged state. None where no restart can follow.
-        self.salvage_fd: int | None = None
+        # None where no restart can follow.
+        self.memory: MemoryClient | None = None
         # Called on another thread. It sends SalvageDone.
         self.on_salvage: Callable[[], None] | None = None
         self.slot_is_free = system.new_event()
@@ -108,6 +110,13 @@ class Link(ABC):
         if self.progress.step > self._last_step_allowed and self.can_abandon_step:
             raise Abandoned
 
+    def warn(self, message: str, step: int | None = None) -> None:
+        """For what all ranks notice. Only the main one reports it."""
+        if self.is_main:
+            self.send(
+                RankEvent("warning", self.progress.step if step is None else step, {"message": message})
+            )
+
     def claim_slot(self, step: int) -> None:
         """Marks the slot as busy until this step's snapshot is uploaded, or a new plan arrives."""
         self.slot_is_free.clear()
@@ -121,6 +130,8 @@ class Link(ABC):
         match message:
             case Plan():
                 self.storage_timeout_s = message.storage_timeout_s
+                if self.memory:
+                    self.memory.follow(message)
                 self.is_main, self.frozen_digest = message.rank == 0, message.frozen_digest
                 self._last_step_allowed, self._snapshot_step = math.inf, -1
                 self._save_requested_after, self.regroup_is_requested = -math.inf, False
@@ -177,7 +188,10 @@ class AgentLink(Link):
             os.environ[RUN_URL_VARIABLE],
             os.environ[RUN_ID_VARIABLE],
         )
-        self._agent_channel, self.salvage_fd = agent_channel, agent_channel.salvage_fd
+        self._agent_channel, self.memory = (
+            agent_channel,
+            MemoryClient(agent_channel.memory, self.progress.show_alive),
+        )
         self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="outlast-link", daemon=True).start()
 

@@ -45,7 +45,7 @@ _last_terms: dict[str, int] = {}
 
 
 class _ThisNode:
-    name, store = "", ("", 0)
+    name, store, memory = "", ("", 0), ("", 0)
 
 
 class SoloLink(Link):

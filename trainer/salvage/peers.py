@@ -3,9 +3,8 @@
 from typing import Any
 
 import msgspec
-import torch
 
-from ..distributed.group import Group, as_tensor
+from ..distributed.group import Group
 from .own_state import BUFFER_NAMES, BUFFERS, Entries
 
 
@@ -59,9 +58,7 @@ class Peers:
         )
         messages = [_MESSAGES.decode(data) for data in group.gather_messages(msgspec.msgpack.encode(message))]
         if (first := messages[0]).buffer_bytes and first.changed is not None:
-            data = as_tensor(buffers) if buffers else torch.empty(first.buffer_bytes, dtype=torch.uint8)
-            group.broadcast(data := data.to(group.device), 0)
-            first.changed[BUFFERS] = data.cpu().numpy().tobytes()
+            first.changed[BUFFERS] = group.broadcast_bytes(buffers, first.buffer_bytes, 0)
         self.by_rank = [
             None if message.changed is None else _without(known or {}, message.removed) | message.changed
             for known, message in zip(self.by_rank, messages, strict=True)

@@ -3,6 +3,7 @@
 A rank is intact from the end of one step to the next update. In doubt, it is not.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from ...ops.ipc.messages import Position
+from ..checkpoint.staging import on_stream
 from ..distributed.group import Group
 from ..state.state import State
 from .early_state import EarlyState, TooLarge
@@ -38,8 +40,9 @@ class RestartPoint:
         self.dropped_at, self.update_s = 0.0, 1.0
         self._early, self._own, self._warn = EarlyState(state, device), OwnState(state), warn
         self._is_sent = is_shared and state.differs_by_rank
-        # On an accelerator, the extra exchange keeps the host from queuing an update behind a stuck pass.
-        self._is_on_cpu = device.type == "cpu"
+        self._device, self._is_on_cpu = device, device.type != "cuda"
+        # On a GPU, it comes after all the work that has made the point.
+        self._kept_event: Any = None
         self._is_kept = True
         self._wants_extra: bool | None = None
 
@@ -74,12 +77,28 @@ class RestartPoint:
             self._complete(point)
         if self.dropped_at:
             self.update_s, self.dropped_at = time.monotonic() - self.dropped_at, 0.0
+        if not self._is_on_cpu:
+            self._kept_event = torch.cuda.current_stream(self._device).record_event()
         self.point = point if self._is_kept else None
+
+    def before_update(self) -> None:
+        """Keeps the host from queuing an update behind a stuck pass, where an abort would feed it garbage."""
+        if not self._is_on_cpu:
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def beside_training(self) -> contextlib.AbstractContextManager[Any]:
+        """For copying the point's state while the training stream is stuck in a collective."""
+        if not self._kept_event:
+            return contextlib.nullcontext()
+        stream = torch.cuda.Stream(self._device)
+        stream.wait_event(self._kept_event)
+        return on_stream(stream)
 
     def exchange(self, value: Any, kind: Any, is_after_keep: bool) -> list[Any]:
         """All-gathers `value`, once in each step."""
         point = self.point if is_after_keep else None
         own = point.own if point else self._read_own(self._early.modules.may_have_changed())
+        # On a GPU, the extra exchange also proves that no peer has aborted the step's collectives.
         wants_extra = self._is_sent and (
             self._wants_extra is not False or (is_after_keep and not self._is_on_cpu)
         )

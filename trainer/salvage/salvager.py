@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -10,13 +11,14 @@ from typing import Any
 
 import msgspec
 
-from ...ops.ipc.messages import Plan, RankEvent, Restored, Salvaged, SalvageDone
-from ...storage.checkpoint import codec
-from ...storage.checkpoint.manifest import Damaged
-from ...storage.checkpoint.salvage import SalvageFile
+from ...ops.ipc.messages import Held, Plan, SalvageDone, Shard
+from ...storage.checkpoint.hashes import bytes_of, digest_of
+from ...storage.checkpoint.in_memory import BufferLayout
+from ...storage.checkpoint.shards import box_of, local_of
 from ...storage.run.weights import ABOUT
-from ..checkpoint.transfer import receive_state, send_state
+from ..checkpoint.restoring import load_together, report_restored
 from ..distributed.group import Group
+from ..memory.labels import label_of, reader_of
 from ..runtime.link import Link
 from ..state.state import State
 from .own_state import Entries, state_of_rank, with_buffers_of
@@ -27,22 +29,25 @@ _BY_RANK = f"{ABOUT}-ranks"
 # An update that takes this many times as long as the last one is stuck.
 _UPDATE_MARGIN = 3
 _LEAST_UPDATE_WAIT_S = 0.25
-
-
-class SalvageLost(Exception):
-    """No rank could read the salvaged state. Every rank raises this."""
+_CHUNK_BYTES = 32 * 1024**2
 
 
 class Salvager:
-    def __init__(self, state: State, points: RestartPoint, link: Link, fd: int) -> None:
+    def __init__(self, state: State, points: RestartPoint, link: Link) -> None:
+        assert link.memory
         # The plan under which the restart point was made.
         self.plan: Plan | None = None
-        self._state, self._points, self._link = state, points, link
-        self._file = SalvageFile(fd, link.progress.show_alive)
+        self._state, self._points, self._link, self._memory = state, points, link, link.memory
+        self._shard = Shard()
         self._lock = threading.Lock()
         self._is_wanted = self._is_done = False
-        label = self._file.label()
-        self.offer = label if label and label.phase == link.phase else None
+
+    def follow(self, plan: Plan, group: Group) -> None:
+        self.plan, boxes = plan, [box_of(each) for each in self._state.sharded_parameters()]
+        if boxes:
+            digests = group.gather(digest_of(boxes), int)
+            distinct = list(dict.fromkeys(digests))
+            self._shard = Shard(distinct.index(digests[plan.rank]), len(distinct))
 
     @contextlib.contextmanager
     def listening(self, before_copy: Callable[[int], None]) -> Iterator[None]:
@@ -60,52 +65,12 @@ class Salvager:
 
     def hold_if_wanted(self) -> None:
         """Stops the training thread for good, if it is intact and another thread is to salvage its state."""
-        if self._is_wanted and self._points.point:
+        if self._is_wanted and self._points.point and not self._memory.is_in_call:
             threading.Event().wait()
 
     def salvage(self) -> None:
         with self._lock:
             self._salvage_once()
-
-    def release(self) -> None:
-        """Frees the memory, once a step has been done from it or from another source."""
-        if self.offer:
-            self.offer = None
-            with self._file.locked():
-                if (
-                    (label := self._file.label())
-                    and self.plan
-                    and label.position.made_in < _made_in(self.plan)
-                ):
-                    self._file.clear()
-
-    def load(self, plan: Plan, group: Group) -> None:
-        """Each rank reads its node's copy. The first that has one sends it to those that have none."""
-        stored, problem = None, ""
-        if self.offer and self.offer.position == plan.position:
-            try:
-                stored = self._file.read()
-            except Damaged as error:
-                self.offer, problem = None, str(error)
-        has_copy, problems = zip(*group.gather((stored is not None, problem), tuple[bool, str]), strict=True)
-        if max(problems) and plan.rank == 0:
-            message = f"passing over a damaged copy of step {plan.position.step} in memory: {max(problems)}"
-            self._link.send(RankEvent("warning", plan.position.step, {"message": message}))
-        if True not in has_copy:
-            raise SalvageLost
-        saved: Any = None
-        if stored and not all(has_copy) and plan.rank == has_copy.index(True):
-            send_state(group, *stored)
-        elif not all(has_copy):
-            saved = receive_state(group, has_copy.index(True), keep=not stored)
-        if stored:
-            saved = codec.decode(stored[0], stored[1].__getitem__)
-        by_rank = msgspec.msgpack.decode(saved.pop(_BY_RANK), type=list[Entries])
-        with_buffers_of(by_rank[0], saved)
-        own = state_of_rank(self._state, by_rank[plan.rank]) if plan.rank < len(by_rank) else None
-        self._state.load(saved, own)
-        if plan.rank == 0:
-            self._link.send(Restored(plan.position.step, 0))
 
     def _salvage_beside_training(self) -> None:
         """The training thread may be stuck in a collective. If it is not, it is held at its next line."""
@@ -126,27 +91,46 @@ class Salvager:
         try:
             if not self._is_done:
                 self._is_done = True
-                with self._file.locked():
+                with self._points.beside_training():
                     self._copy()
         except Exception as error:  # A checkpoint is still there, so nothing may fail for this.
-            problem = str(error) if isinstance(error, MemoryError) else repr(error)
+            problem = repr(error)
         self._link.send(SalvageDone(problem))
 
     def _copy(self) -> None:
-        points, plan, there = self._points, self.plan, self._file.label()
-        if not (plan and (point := points.point) and point.by_rank is not None):
+        points, plan = self._points, self.plan
+        if not (plan and (point := points.point) and point.by_rank is not None and points.put_back()):
             return
-        position = point.position
-        if there and (there.position.made_in, there.position.step) >= (position.made_in, position.step):
-            return
-        if not points.put_back():
-            return
-        self._before_copy(position.step)
+        self._before_copy(point.position.step)
         tree, tensors = self._state.encode(**{_BY_RANK: msgspec.msgpack.encode(point.by_rank)})
-        if not self._state.poisoned(tensors):
-            label = Salvaged(position=position, phase=self._link.phase, skips=plan.skips, splits=plan.splits)
-            self._file.write(label, tree, tensors, lambda: points.point is point and points.is_put_back())
+        layout = BufferLayout(tensors)
+        held = Held(
+            label_of("salvage", point.position, plan, self._link, self._shard.count), self._shard.index
+        )
+        if not (reserved := self._memory.reserve(held, layout.size)) or self._state.poisoned(tensors):
+            return
+        number, fd = reserved
+        for name, tensor in tensors.items():
+            offset = layout.entries[name].start
+            for chunk in bytes_of(local_of(tensor)).split(_CHUNK_BYTES) if tensor.numel() else ():
+                offset += os.pwrite(fd, chunk.cpu().numpy().data, offset)
+                self._link.progress.show_alive()
+        os.close(fd)
+        if points.point is point and points.is_put_back():
+            self._memory.seal(number, held, layout.index(tree, b""))
+            self._memory.await_seals()
 
 
-def _made_in(plan: Plan) -> tuple[int, int]:
-    return plan.term, plan.generation
+def load_salvage(state: State, plan: Plan, link: Link, group: Group) -> None:
+    assert plan.memory
+    reader, by_rank = reader_of(plan.memory, plan, link), list[Entries]()
+
+    def read() -> tuple[Any, Any]:
+        saved = reader.read(templates=state.templates())
+        by_rank.extend(msgspec.msgpack.decode(saved.pop(_BY_RANK), type=list[Entries]))
+        with_buffers_of(by_rank[0], saved)
+        return saved, state_of_rank(state, by_rank[plan.rank]) if plan.rank < len(by_rank) else None
+
+    load_together(state, read, group)
+    if plan.rank == 0:
+        report_restored(state, plan, link, len(by_rank))

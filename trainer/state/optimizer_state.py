@@ -193,7 +193,7 @@ class _Wrapper:
         first = first_inner_of(optimizer)
         self._first = next((node for node in nodes.values() if node.optimizer is first), None)
         self._others = {place: node for place, node in nodes.items() if node is not self._first}
-        self._attributes = None if is_sharding(optimizer) else WrapperAttributes(optimizer, first)
+        self._attributes = WrapperAttributes(optimizer, first)
         self._level = self._first._level + 1 if isinstance(self._first, _Wrapper) else 0
         self._own = self._own_objects(name)
 
@@ -216,7 +216,7 @@ class _Wrapper:
 
     def state_dict(self) -> dict[str, Any]:
         saved = self._first.state_dict() if self._first else {"kind": type(self.optimizer).__name__}
-        entry = self._attributes.state_dict() if self._attributes else {"ranks": self.optimizer.world_size}
+        entry = self._attributes.state_dict()
         if self._others:
             entry["inners"] = {place: node.state_dict() for place, node in self._others.items()}
         if unshared := self._unshared_groups():
@@ -232,11 +232,6 @@ class _Wrapper:
     def arrange(self, saved: dict[str, Any]) -> bool:
         if not self._first and saved.get("kind") != (kind := type(self.optimizer).__name__):
             raise does_not_fit(f"it holds the state of {saved.get('kind')}, not of {kind}")
-        if not self._attributes and (ranks := saved["wrappers"][-1]["ranks"]) != self.optimizer.world_size:
-            raise UsageError(
-                f"the state of {type(self.optimizer).__name__} is divided among {ranks} ranks, and cannot be "
-                f"loaded by {self.optimizer.world_size}.\nResume on {ranks} ranks."
-            )
         parts = list(self._parts(saved))
         is_whole = all([node.arrange(part) for node, part in parts])  # noqa: C419
         inner_groups = [group for node, _ in parts for group in node.optimizer.param_groups]
@@ -259,8 +254,7 @@ class _Wrapper:
         entry = saved["wrappers"][-1]
         for number, group in self._unshared_groups().items():
             group.update(entry.get("settings", {}).get(number, {}))
-        if self._attributes:
-            self._attributes.load_state_dict(entry)
+        self._attributes.load_state_dict(entry)
 
     def _parts(self, saved: dict[str, Any]) -> Iterator[tuple["_Plain | _Wrapper", dict[str, Any]]]:
         *others, entry = saved["wrappers"]
@@ -277,7 +271,7 @@ class _Wrapper:
     def _own_objects(self, name: str) -> Objects | None:
         """None if the wrapper has no state_dict of its own that works."""
         optimizer = self.optimizer
-        if not _has_own_methods(optimizer) or is_sharding(optimizer):
+        if not _has_own_methods(optimizer):
             return None
         try:
             objects = Objects(name, optimizer.state_dict(), lambda: _known(optimizer), in_place=False)
@@ -290,6 +284,11 @@ class _Wrapper:
 
 
 def _node_of(name: str, optimizer: Any, named: NamedParameters, outer: tuple[Any, ...]) -> _Plain | _Wrapper:
+    if is_sharding(optimizer):
+        raise UsageError(
+            f"{name} has a ZeroRedundancyOptimizer inside it, which cannot be saved.\n"
+            "Give the Guard the ZeroRedundancyOptimizer itself."
+        )
     inners = {
         place: each for place, each in inners_of(optimizer).items() if all(each is not o for o in outer)
     }

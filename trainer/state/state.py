@@ -2,27 +2,30 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from ...ops.errors import UsageError
 from ...storage.checkpoint import codec
 from ...storage.checkpoint.forms import is_dense
-from ...storage.checkpoint.reader import Templates
 from ...storage.checkpoint.shards import is_sharded, local_of
+from ...storage.checkpoint.state_reader import StateReader, Templates
 from ...storage.run.weights import ABOUT
 from ..common.results import does_not_fit
 from ..common.tensors import outline_of, overwrite
 from ..distributed.gradients import is_finite
 from ..distributed.wrappers import reshard
+from .marks import Builtin, Named, OfFirstRank, OfStage, PerRank, Stepped
 from .modules import ModuleState
 from .optimizer_state import OptimizerState
 from .optimizers import all_parameters_of, is_optimizer, is_sharding, parameters_of
 from .parts import GeneratorState, InPlaceDict, Stateful, is_plain_dict, require_saveable, saved_apart
 from .trainable import Trainable
 from .weights import Weights
+from .zero import ZeroState
 
 # The entries for what training has changed in modules beyond their state_dicts, and for the parameters that
 # an optimizer trains and no other part holds.
@@ -31,43 +34,6 @@ _PARAMETERS = f"{ABOUT}-parameters"
 # A script's own state_dict is tried after each step. For every such amount in it, one step more is let pass.
 _CHECKED_TREE_BYTES = 4096
 _CHECKED_TENSOR_BYTES = 4 * 1024**2
-
-
-@dataclass(frozen=True)
-class PerRank:
-    """Marks state that differs by rank. If the run resumes on more ranks, the new ones load nothing."""
-
-    item: Any
-
-
-@dataclass(frozen=True)
-class Named:
-    """Several named objects that are saved as one entry."""
-
-    items: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Stepped:
-    """Marks an object as an optimizer, even if it neither is one of torch's nor has one as an attribute."""
-
-    item: Any
-
-
-@dataclass(frozen=True)
-class Builtin:
-    """Marks an object of Outlast's own, whose state_dict needs no help. It may set `is_rewound`."""
-
-    item: Any
-
-
-@dataclass(frozen=True)
-class OfFirstRank:
-    """Marks a framework's object whose state may differ by rank, or be infinite. Rank 0's is saved."""
-
-    item: Any
-    # False if its state_dict() may be slow, or do more than its name says. It is then called only to save.
-    is_checked: bool = True
 
 
 class _Flaw(IntEnum):
@@ -94,6 +60,7 @@ class State:
         self.own_extras = dict(own_extras or {})
         self._of_first_rank = tuple(f"{n}/" for n, item in parts.items() if isinstance(item, OfFirstRank))
         self._may_have_own_attributes = modules_differ
+        self.is_staged = any(isinstance(item, OfStage) for item in parts.values())
         # By path. That of an object in a Named has a slash.
         self._parts: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
@@ -106,6 +73,7 @@ class State:
         }
         self._all_modules = {n: part for n, part in self._all().items() if isinstance(part, ModuleState)}
         self._optimizers = {n: part for n, part in self._all().items() if isinstance(part, OptimizerState)}
+        self._divided = {n: part for n, part in self._optimizers.items() if isinstance(part, ZeroState)}
         self._optimized = {name: parameters_of(part.optimizer) for name, part in self._optimizers.items()}
         self._trainable = Trainable(self.parameters)
         # The number of steps from one trial of a part to the next.
@@ -120,7 +88,7 @@ class State:
     @property
     def has_own(self) -> bool:
         """Whether each rank may have state of its own to save or to load."""
-        return bool(self._own or self.own_extras) or self._may_have_own_attributes
+        return bool(self._own or self.own_extras or self._divided) or self._may_have_own_attributes
 
     @property
     def has_per_rank(self) -> bool:
@@ -134,7 +102,13 @@ class State:
 
     @property
     def is_sharded(self) -> bool:
-        return any(map(is_sharded, self.parameters())) or any(map(is_sharding, self.optimizers))
+        """Whether some rank holds a large part of the state that another does not."""
+        return self.is_divided or bool(self.sharded_parameters())
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether the ranks hold different keys."""
+        return bool(self._divided) or self.is_staged or any(map(is_sharded, self._own_parameters()))
 
     @property
     def differs_by_rank(self) -> bool:
@@ -152,6 +126,9 @@ class State:
     def other_parts(self) -> dict[str, Any]:
         """The script's objects other than modules and optimizers. A step may change them at any time."""
         return {name: part for name, part in self._all().items() if getattr(part, "is_rewound", False)}
+
+    def sharded_parameters(self) -> list[torch.Tensor]:
+        return list(filter(is_sharded, self.parameters()))
 
     def enter_loop(self) -> None:
         for part in (*self._all_modules.values(), *self._optimizers.values()):
@@ -186,7 +163,7 @@ class State:
         }
 
     def encode(self, **more: Any) -> tuple[bytes, dict[str, torch.Tensor]]:
-        for weights in self._modules.values():
+        for weights in self._all_modules.values():
             reshard(weights.module)
         states = {name: part.state_dict() for name, part in (self._parts | self._extras).items()}
         for name, keys in self._named.items():
@@ -198,6 +175,8 @@ class State:
             "allowed_flaws": {name: int(flaw) for name, flaw in self._allowed_flaws.items()},
             "has_ema": "ema" in self._extras,
         }
+        about |= {"divided": list(self._divided)} if self._divided else {}
+        about |= {"is_staged": True} if self.is_staged else {}
         tree, tensors = codec.encode({**states, **self._beyond(self._parts), ABOUT: about, **more})
         modules = self._modules.items() if self._modules_differ else ()
         buffers = {f"{part}/{name}" for part, of in modules for name in of.buffer_names()}
@@ -212,7 +191,32 @@ class State:
 
     def encode_own(self, rank: int) -> tuple[bytes, dict[str, torch.Tensor]]:
         extras = {name: part.state_dict() for name, part in self.own_extras.items()}
-        return codec.encode(self.own_states(with_attributes=rank > 0) | extras, f"{ABOUT}/rank-{rank}")
+        moments = {
+            f"{name}/state/{number}": each
+            for name, part in self._divided.items()
+            for number, each in part.moments().items()
+        }
+        states = self.own_states(with_attributes=rank > 0) | extras | moments
+        tree, tensors = codec.encode(states, f"{ABOUT}/rank-{rank}")
+        return tree, {name: local_of(each) if is_sharded(each) else each for name, each in tensors.items()}
+
+    def read(self, reader: StateReader, rank: int) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """Returns the arguments of `load`."""
+        templates = self.templates()
+        saved = reader.read(templates=templates)
+        if self.is_staged and reader.rank_count != dist.get_world_size():
+            raise UsageError(
+                f"the run's pipeline was saved by {reader.rank_count} ranks, and cannot be loaded by "
+                f"{dist.get_world_size()}.\nResume on {reader.rank_count} ranks."
+            )
+        divided = tuple(f"{name}/state/" for name in saved[ABOUT].get("divided", ()))
+        for holder in range(reader.rank_count) if divided else ():
+            for key, moments in reader.read_of_rank(holder, self._is_own_moment(divided), templates).items():
+                name, _, number = key.rsplit("/", 2)
+                saved[name]["state"][int(number)] = moments
+        if not (self.has_own and rank < reader.rank_count):
+            return saved, None
+        return saved, reader.read_of_rank(rank, lambda key: not key.startswith(divided), templates)
 
     def own_states(self, with_attributes: bool, thorough: bool = True) -> dict[str, Any]:
         """This rank's PerRank state, and the attributes of its modules that no wrapper keeps alike."""
@@ -251,11 +255,12 @@ class State:
 
     def templates(self) -> Templates | None:
         """Maps saved tensors to their sharding. Moments may not exist yet, so they follow their parameter."""
-        tensors = self.encode()[1]
+        tensors = self.encode()[1] | codec.encode(self.own_states(with_attributes=False))[1]
         if not any(map(is_sharded, tensors.values())):
             return None
 
         def template(name: str, _shape: tuple[int, ...]) -> torch.Tensor | None:
+            name = _without_rank(name).removeprefix(f"{ABOUT}/rank-0/")
             for path, part in self._optimizers.items():
                 if (
                     name.startswith(f"{path}/")
@@ -321,7 +326,8 @@ class State:
             elif isinstance(item, torch.nn.Module):
                 part = ModuleState(name, item)
             elif isinstance(given, Stepped) or is_optimizer(item):
-                part = OptimizerState(name, item, lambda: _named_parameters(bare))
+                kind = ZeroState if is_sharding(item) else OptimizerState
+                part = kind(name, item, lambda: _named_parameters(bare))
             elif isinstance(item, torch.Generator):
                 part = GeneratorState(item)
             else:
@@ -329,7 +335,22 @@ class State:
                 part = Stateful(
                     name, InPlaceDict(item) if is_plain_dict(item) else item, elsewhere, is_checked
                 )
-            (self._own if isinstance(given, PerRank) or is_sharding(item) else self._parts)[name] = part
+            if isinstance(given, OfStage) and is_sharding(item):
+                raise UsageError(
+                    f"{name} is a ZeroRedundancyOptimizer in a pipeline, which cannot be saved.\n"
+                    "Shard the stage with FSDP2 instead."
+                )
+            (self._own if isinstance(given, PerRank) and not is_sharding(item) else self._parts)[name] = part
+
+    def _is_own_moment(self, prefixes: tuple[str, ...]) -> Callable[[str], bool]:
+        others = tuple(f"{name}/state/" for name in self._parts.keys() - self._divided.keys())
+        own = {f"{name}/state/{number}" for name, part in self._divided.items() for number in part.numbers}
+        return lambda key: key in own or (key.startswith(prefixes) and key.startswith(others))
+
+    def _own_parameters(self) -> Iterator[torch.Tensor]:
+        for part in self._own.values():
+            if isinstance(part, ModuleState):
+                yield from part.module.parameters()
 
     def _all(self) -> dict[str, Any]:
         return self._parts | self._own

@@ -1,10 +1,10 @@
 """The first half of a step: computes, sums and checks the gradients, without changing any state."""
 
+import contextlib
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -14,18 +14,19 @@ from ...ops.ipc.messages import ComputeTime
 from ...ops.ipc.rank_progress import Phase
 from ..common.results import unpack
 from ..common.seeding import Purpose, derive, seed_all
+from ..common.tensors import numbers_in
 from ..common.torch_private import version_of
 from ..data.feed import Assignment, Feed
 from ..data.streams import Mark
 from ..distributed.buffers import Notice, from_first_rank, notice_of
 from ..distributed.group import Group
-from ..distributed.reducers import Enclosure, Reducer
+from ..distributed.reducers import Reducer, SentTooEarly, Summary
 from ..distributed.strategy import ModelStrategy
 from ..distributed.votes import StepVotes, combined
 from ..runtime.link import Link
 from .forward import Effects, ForwardState
 from .precision import Precision
-from .stopwatch import Stopwatch
+from .stopwatch import DeviceTimer, Stopwatch
 from .trained import Trained
 
 LossFunction = Callable[[Any, Any], Any]
@@ -44,6 +45,16 @@ class ChangedInForward(UsageError):
     pass
 
 
+class _Pass(NamedTuple):
+    """A _Leaf whose numbers are still on the device."""
+
+    start: int
+    loss: torch.Tensor
+    weight: float
+    metrics: dict[str, Any]
+    gradient_is_finite: bool
+
+
 class _Leaf(msgspec.Struct, array_like=True):
     start: int
     loss: float
@@ -53,15 +64,13 @@ class _Leaf(msgspec.Struct, array_like=True):
 
 
 class _Report(msgspec.Struct, array_like=True):
-    """The step report, which each rank sends to all others before the gradients are summed."""
+    """The step report, which each rank sends to all others before the update."""
 
     leaves: list[_Leaf]
-    used: bytes
-    is_finite: bool
+    gradients: Summary
     votes: StepVotes
     compute_time: ComputeTime
     marks: list[Mark]
-    gradients: Enclosure
     effects: Notice
 
 
@@ -71,6 +80,8 @@ class Update:
 
     loss: float
     metrics: dict[str, float]
+    # Those of some gradients.
+    norms: dict[torch.Tensor, float]
     effects: Effects
     # The size of the effects other than buffers, if they were sent to other ranks.
     sent_bytes: int
@@ -108,6 +119,8 @@ class Stepper:
         self.trained = Trained(computation.model, computation.optimizer)
         self._strategy = computation.strategy
         self._sizes_seen: set[int] = set()
+        # What the last step's sum was multiplied by. If that is 1, its norms were read with its losses.
+        self._last_factor = 1.0
         self._reports = msgspec.msgpack.Decoder(_Report)
 
     @property
@@ -128,7 +141,10 @@ class Stepper:
         """`versions` are those of the parameters at the start of the step."""
         scale = self._computation.precision.scale
         while True:
-            update, leaves = self._attempt(work, group, careful, votes, versions, scale)
+            try:
+                update, leaves = self._attempt(work, group, careful, votes, versions, scale)
+            except SentTooEarly:
+                continue
             if update:
                 return update
             bad_loss = [leaf for leaf in leaves if not math.isfinite(leaf.loss)]
@@ -139,7 +155,7 @@ class Stepper:
                     if bad_loss
                     else "the loss is finite but a gradient is not"
                 )
-                raise NotFinite(message, tuple(leaf.start for leaf in suspects))
+                raise NotFinite(message, tuple(dict.fromkeys(leaf.start for leaf in suspects)))
 
     def _attempt(
         self,
@@ -150,13 +166,13 @@ class Stepper:
         versions: Versions,
         scale: float,
     ) -> tuple[Update | None, list[_Leaf]]:
-        parameters = self.trained.summed()
-        reducer = self._strategy.reducer(parameters, group)
+        strategy, mesh = self._strategy, self._strategy.mesh
+        reducer = strategy.reducer(self.trained.summed(), group, len(work.micro_batches))
         self.trained.drop_gradients()
-        started = time.perf_counter()
+        timer = DeviceTimer(self._computation.device)
         try:
             with self._forward_state.attempt() as effects:
-                leaves = self._compute(work, reducer, careful, scale, group.world_size)
+                passes = self._compute(work, reducer, careful, scale, mesh.data_size(group.world_size))
         except RuntimeError:
             self._require_unchanged(versions)
             raise
@@ -166,37 +182,29 @@ class Stepper:
                 "the forward pass added parameters to the optimizer, which only some ranks would do.\n"
                 "Add them in an after_update hook instead."
             )
-        used, is_finite = reducer.finish_locally()
-        own = [work.micro_batches[leaf] for leaf in work.own]
-        timed_samples = sum(span.end - span.start for span in own) if self._strategy.can_time_compute else 0
-        compute_time = ComputeTime(timed_samples, time.perf_counter() - started)
-
-        bitmap = used.to_bytes(len(parameters) // 8 + 1)
+        timer.stop()
         changes = effects.packed() if group.rank == 0 and group.world_size > 1 else b""
-        enclosures = reducer.enclosure(len(work.micro_batches)), notice_of(group, effects.buffers, changes)
-        report = _Report(
-            leaves, bitmap, is_finite, votes(), compute_time, self._feed.take_marks(), *enclosures
-        )
-        self._link.progress.show(Phase.EXCHANGING)
-        with self._stopwatch.timing("exchange"):
+        notice = notice_of(group, effects.buffers, changes)
+        with self._exchanging():
+            norms = reducer.finish(expects_scale=self._last_factor != 1)
+        leaves, norms = _read(passes, norms)
+        own = [work.micro_batches[leaf] for leaf in work.own]
+        timed_samples = sum(span.end - span.start for span in own) if strategy.can_time_compute else 0
+        compute_time, summary = ComputeTime(timed_samples, timer.seconds()), reducer.summary(norms)
+        report = _Report(leaves, summary, votes(), compute_time, self._feed.take_marks(), notice)
+        with self._exchanging():
             reports = [
                 self._reports.decode(data) for data in group.gather_messages(msgspec.msgpack.encode(report))
             ]
-            leaves, used = [leaf for report in reports for leaf in report.leaves], 0
-            for report in reports:
-                used |= int.from_bytes(report.used)
+            counted = mesh.one_per_share(reports)
+            leaves = [leaf for report in counted for leaf in report.leaves]
             weight, samples = math.fsum(leaf.weight for leaf in leaves), work.batch.end - work.batch.start
-            factor = (samples / weight if weight else 1) / scale
-            is_finite = reducer.exchange(
-                len(work.micro_batches), used, factor, [r.gradients for r in reports]
-            )
+            self._last_factor = factor = (samples / weight if weight else 1) / scale
+            is_finite = reducer.complete([report.gradients for report in reports], factor)
             buffers, changes = from_first_rank(group, effects.buffers, changes, [r.effects for r in reports])
-        if not (
-            is_finite
-            and all(r.is_finite for r in reports)
-            and all(math.isfinite(each.loss) for each in leaves)
-        ):
-            return None, leaves
+        all_leaves = [leaf for report in reports for leaf in report.leaves]
+        if not (is_finite and all(math.isfinite(each.loss) for each in all_leaves)):
+            return None, all_leaves
         names = dict.fromkeys(name for leaf in leaves for name in leaf.metrics)
         return Update(
             loss=_mean([(leaf.loss, leaf.weight) for leaf in leaves]),
@@ -204,24 +212,29 @@ class Stepper:
                 name: _mean([(leaf.metrics[name], leaf.weight) for leaf in leaves if name in leaf.metrics])
                 for name in names
             },
+            norms=reducer.norms,
             effects=effects.as_on_first_rank(buffers, changes) if group.rank else effects,
             sent_bytes=len(changes),
             loss_scale=scale,
             votes=combined(report.votes for report in reports),
             compute_times=tuple(report.compute_time for report in reports),
-            marks=[mark for report in reports for mark in report.marks],
+            marks=[mark for report in counted for mark in report.marks],
         ), leaves
 
+    def _exchanging(self) -> contextlib.AbstractContextManager[None]:
+        self._link.progress.show(Phase.EXCHANGING)
+        return self._stopwatch.timing("exchange")
+
     def _compute(
-        self, work: Assignment, reducer: Reducer, careful: bool, scale: float, world_size: int
-    ) -> list[_Leaf]:
+        self, work: Assignment, reducer: Reducer, careful: bool, scale: float, data_size: int
+    ) -> list[_Pass]:
         computation, progress, timing = self._computation, self._link.progress, self._stopwatch.timing
         samples = work.batch.end - work.batch.start
         needs_equal_passes = self._strategy.needs_equal_passes
-        turns, results = work.turns(world_size if needs_equal_passes else None), []
+        turns, passes = work.turns(data_size if needs_equal_passes else None), []
         for turn, (leaf, span) in enumerate(turns, 1):
             self._link.check()
-            size = span.end - span.start
+            size, is_last = span.end - span.start, turn == len(turns)
             warm = size in self._sizes_seen
             progress.show(Phase.LOADING if warm else Phase.WARMING_UP)
             with timing("data"):
@@ -229,29 +242,26 @@ class Stepper:
             progress.show(Phase.COMPUTING if warm else Phase.WARMING_UP)
             seed_all(derive(computation.seed, Purpose.MICRO_BATCH, span.start), computation.device)
             try:
-                with torch.enable_grad(), reducer.computing(is_last=turn == len(turns)):
+                with torch.enable_grad(), reducer.computing(is_last):
                     with timing("forward"), computation.precision.autocast():
                         value, weight, metrics = self._forward(
                             batch, size, keeps=self.keeps_sample and leaf == 0
                         )
                     weight *= leaf is not None
+                    # A copy, because CUDA graphs write each pass's outputs to the same memory.
+                    loss = value.detach().clone()
                     # No backward for a zero weight, or for a NaN without a graph: a fault, not a crash.
                     if needs_equal_passes or (weight and (value.requires_grad or value.isfinite())):
-                        with timing("backward"):
+                        with timing("backward"), reducer.backward(leaf, is_last):
                             value.backward(torch.full_like(value, weight / samples * scale * reducer.factor))
             except BaseException:
                 self._forward_state.end_pass(keep=False)
                 raise
             self._forward_state.end_pass(keep=leaf == 0)
-            results.append((span.start, value.detach(), weight, metrics, reducer.take(leaf, careful)))
+            passes.append(_Pass(span.start, loss, weight, metrics, reducer.take(leaf, careful)))
             self._sizes_seen.add(size)
             del batch, value
-        # Converted to floats only at the end, because each conversion syncs with the device.
-        leaves = [
-            _Leaf(start, float(value), weight, {name: float(item) for name, item in metrics.items()}, finite)
-            for start, value, weight, metrics, finite in results
-        ]
-        return [leaf for leaf in leaves if leaf.weight]
+        return [each for each in passes if each.weight]
 
     def _forward(self, batch: Any, size: int, keeps: bool) -> tuple[torch.Tensor, float, dict[str, Any]]:
         model, outputs = self._computation.model, []
@@ -280,6 +290,16 @@ class Stepper:
                 "in place.\nRanks would drift apart. Change parameters in an after_update hook instead, "
                 "or use a Guard."
             )
+
+
+def _read(passes: list[_Pass], norms: list[torch.Tensor]) -> tuple[list[_Leaf], list[float]]:
+    """This is a step's one wait for the device."""
+    numbers = iter(numbers_in([*(n for each in passes for n in (each.loss, *each.metrics.values())), *norms]))
+    leaves = [
+        _Leaf(start, next(numbers), weight, {name: next(numbers) for name in metrics}, is_finite)
+        for start, _, weight, metrics, is_finite in passes
+    ]
+    return leaves, list(numbers)
 
 
 def _mean(weighted: list[tuple[float, float]]) -> float:

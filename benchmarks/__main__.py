@@ -11,7 +11,19 @@ from pathlib import Path
 from rig.isolation import isolate
 from rig.servers import Minio
 
-from . import chart, checkpoints, frameworks, goodput, memory, recovery, scale, steps
+from . import (
+    chart,
+    checkpoints,
+    exchange,
+    frameworks,
+    goodput,
+    host_work,
+    memory,
+    recovery,
+    scale,
+    sharded,
+    steps,
+)
 from .figures import table
 
 SUITES = {
@@ -22,6 +34,11 @@ SUITES = {
         recovery.node_freezes,
         goodput.goodput,
         steps.steps,
+        host_work.host_work,
+        exchange.slow_link,
+        exchange.exchange_traffic,
+        sharded.sharded_kills,
+        sharded.snapshot_costs,
         frameworks.framework_kills,
         frameworks.framework_steps,
         checkpoints.stalls,
@@ -32,7 +49,7 @@ SUITES = {
         scale.scale,
     )
 }
-SLOW = ("stalls", "transfers", "scale")
+SLOW = ("stalls", "transfers", "snapshot_costs", "scale")
 
 parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")

@@ -1,19 +1,15 @@
 """Hugging Face and Lightning scripts under --protect, and under torchrun with their own checkpoints."""
 
 import random
-import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from .figures import Figure
 from .jobs import Job
-from .sides import Outlast, Torchrun
+from .sides import OWN_TORCHRUN, Outlast, Torchrun
 from .steps import in_turns
 
 _SCRIPTS = {"Hugging Face": "with_hugging_face.py", "Lightning": "with_lightning.py"}
-# The frameworks are in this environment, and not in that of the peers.
-_TORCHRUN = Path(sys.executable).with_name("torchrun")
 _SAVE_EVERY = 50
 _MODELS = {"gpt": "a GPT", "small": "a small model"}
 
@@ -24,7 +20,7 @@ def framework_kills(rounds: int) -> Iterator[Figure]:
         with Outlast(script, flags=["--protect"], model="small") as job:
             job.wait_for(lambda: job.events("preloaded"), "the end of preloading")
             samples["Outlast, `--protect`"] = [_kill_a_rank(job) for _ in range(rounds)]
-        with Torchrun(script, program=_TORCHRUN, model="small", save_every=_SAVE_EVERY) as job:
+        with Torchrun(script, program=OWN_TORCHRUN, model="small", save_every=_SAVE_EVERY) as job:
             samples["torchrun"] = [_kill_a_rank(job) for _ in range(rounds)]
         for number, (measure, unit) in enumerate((("to the next step", "s"), ("steps done again", ""))):
             by_side = {side: [each[number] for each in kills] for side, kills in samples.items()}
@@ -35,7 +31,7 @@ def framework_steps(rounds: int) -> Iterator[Figure]:
     for name, script in _SCRIPTS.items():
         for model, size in _MODELS.items():
             with (
-                Torchrun(script, program=_TORCHRUN, model=model) as plain,
+                Torchrun(script, program=OWN_TORCHRUN, model=model) as plain,
                 Outlast(script, flags=["--protect", "--save-every=1000000"], model=model) as protected,
             ):
                 protected.wait_for(lambda: protected.events("preloaded"), "the end of preloading")

@@ -16,6 +16,8 @@ from rig.waiting import free_port, wait_until
 from .jobs import Job
 
 PEERS = Path(__file__).parents[1] / ".peers/bin"
+# For scripts that need the packages of this environment, or that need no peer's.
+OWN_TORCHRUN = Path(sys.executable).with_name("torchrun")
 _RESTARTS = "--max-restarts=1000"
 _WATCHFUL = "--monitor-interval=0.05"
 # With keep_alive_max_attempt=2 as well, the job can fail to get back to its full size.

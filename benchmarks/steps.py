@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from .figures import Figure
 from .jobs import Job
-from .sides import Outlast, Torchrun
+from .sides import OWN_TORCHRUN, Outlast, Torchrun
 
 _TURN_S = 1.5
 _TURNS_PER_ROUND = 6
@@ -24,7 +24,7 @@ def steps(rounds: int) -> Iterator[Figure]:
         work = {"model": model, "micro_batches": micro_batches}
         with contextlib.ExitStack() as stack:
             jobs = {
-                "plain DDP": stack.enter_context(Torchrun(**work)),
+                "plain DDP": stack.enter_context(Torchrun(program=OWN_TORCHRUN, **work)),
                 "Outlast": stack.enter_context(Outlast(**work)),
             }
             samples = in_turns(jobs, rounds)

@@ -159,6 +159,12 @@ def is_it_safe() -> list[Any]:
             "s",
         ).show_points(options.VisibilityMode.ALWAYS),
         graph("Uploads", "", {"uploaded": rate("upload_bytes_total")}, "binBps"),
+        graph(
+            "Age of the snapshot in memory",
+            "What a killed rank or a lost node costs a sharded model. Other models take no such snapshots.",
+            {"age": now("snapshot_age_seconds")},
+            "s",
+        ).min(0),
     ]
 
 

@@ -34,6 +34,10 @@ class RunInUse(UsageError):
     """The run is held by a job that this node cannot join."""
 
 
+class DeviceLost(OutlastError):
+    """The node cannot train any more, though others may."""
+
+
 class GaveUp(OutlastError):
     """Recovery has failed, and has no remedy left to try."""
 

@@ -10,7 +10,7 @@ from workloads import build, loss, options, stamp
 dist.init_process_group("gloo")
 rank, world_size = dist.get_rank(), dist.get_world_size()
 model, optimizer, x, y, micro_size = build()
-wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=options.bucket_mib)
 
 
 def train(step):

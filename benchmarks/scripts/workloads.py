@@ -12,7 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-_DEFAULTS = {"steps": 10**9, "save_every": 10**9, "micro_batches": 2, "exact": True, "loops": 1}
+_DEFAULTS = {
+    "steps": 10**9,
+    "save_every": 10**9,
+    "micro_batches": 2,
+    "exact": True,
+    "loops": 1,
+    "bucket_mib": 25,
+}
 options = SimpleNamespace(**_DEFAULTS | json.loads(sys.argv[-1]))
 _stamps = os.open(options.stamps, os.O_WRONLY | os.O_APPEND)
 
@@ -38,6 +45,25 @@ class Gpt(nn.Module):
         return self.head(self.blocks(self.tokens(x) + self.places.weight, mask, is_causal=True))
 
 
+class Wait(torch.autograd.Function):
+    """Stands in for a layer's work on a GPU, so that more ranks than cores fit on the machine."""
+
+    @staticmethod
+    def forward(_, x):
+        time.sleep(0.01)
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        time.sleep(0.02)
+        return gradient
+
+
+class WaitingLayer(nn.Linear):
+    def forward(self, x):
+        return Wait.apply(super().forward(x))
+
+
 def cnn():
     widths, layers = (3, 32, 64, 128, 256), []
     for narrow, wide in itertools.pairwise(widths):
@@ -61,8 +87,15 @@ def build():
             model, micro_size = mlp(32, 1), 16
         case "small":
             model, micro_size = mlp(256, 2), 64
+        case "ten":  # 10 MiB of state.
+            model, micro_size = mlp(528, 3), 4
         case "wide":  # With AdamW's moments, each layer is 12 MiB of state.
             model, micro_size = mlp(1024, round(options.gib * 1024 / 12)), 4
+        case "waiting":  # Each layer has 1 MiB of gradients.
+            model = nn.Sequential(*(WaitingLayer(512, 512, bias=False) for _ in range(16)))
+            micro_size, x = 2, torch.randn(4096, 512)
+        case "deep":
+            model, micro_size = nn.Sequential(*(nn.Linear(32, 32) for _ in range(150))), 4
         case "cnn":
             model, micro_size, x = cnn(), 16, torch.randn(4096, 3, 32, 32)
         case "gpt":

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import psutil
 
+from ...daemon.memory.buffers import FREE_SHARE
 from ...daemon.workers.node import BAD_DEVICE_ADVICE, DEVICE_CHECK_TIMEOUT_S
 from ...ops.cgroup import Cgroup
 from ...ops.quantities import format_duration, format_size
@@ -18,20 +19,23 @@ from ...ops.schema.events import clean_text
 from ...storage import Store
 from ...storage.checkpoint.slot import SHARED_MEMORY, SHARED_MEMORY_ADVICE
 from .finding import Finding, checkpoint_bytes
+from .transport import nccl_transport
 
 # Docker and Kubernetes default to 64 MiB.
 _LITTLE_SHARED_MEMORY_BYTES = 1024**3
 
 
 def check_node(store: Store, state_bytes: int | None) -> Iterator[Finding]:
-    yield _memory(state_bytes or checkpoint_bytes(store))
+    yield _memory(state_bytes := state_bytes or checkpoint_bytes(store))
+    yield _recovery_from_memory(state_bytes)
     yield _shared_memory()
     yield _devices()
+    yield nccl_transport()
 
 
 def _memory(state_bytes: int | None) -> Finding:
-    total = min(psutil.virtual_memory().total, Cgroup().limit_bytes or math.inf)
-    found = f"this node may use {format_size(int(total))}"
+    total = _total_bytes()
+    found = f"this node may use {format_size(total)}"
     if not state_bytes:
         return Finding("memory", "ok", found)
     found += f"; a snapshot takes {format_size(state_bytes)} if it is left alone"
@@ -39,6 +43,25 @@ def _memory(state_bytes: int | None) -> Finding:
         return Finding("memory", "ok", found)
     mend = "Give the node more memory, or raise the minimum of --nnodes so that more nodes share a snapshot."
     return Finding("memory", "failed" if state_bytes > total else "warning", found, mend)
+
+
+def _recovery_from_memory(state_bytes: int | None) -> Finding:
+    """It says what is needed, and cannot fail, because the number of nodes is not known here."""
+
+    def size(copies: int) -> str:
+        return format_size(copies * state_bytes) if state_bytes else f"{copies}x the state"
+
+    room = format_size(int(_total_bytes() * (1 - FREE_SHARE["snapshot"])))
+    found = (
+        f"to lose only the step in flight, DDP and HSDP need {size(1)} free on each node; to lose only a few "
+        f"steps, FSDP2 and tensor parallelism need {size(2)} over all nodes for a killed rank, and {size(4)} "
+        f"for a lost node; this node has {room} for those and the ranks, none of it from {SHARED_MEMORY}"
+    )
+    return Finding("recovery", "ok", found)
+
+
+def _total_bytes() -> int:
+    return int(min(psutil.virtual_memory().total, Cgroup().limit_bytes or math.inf))
 
 
 def _shared_memory() -> Finding:

@@ -8,7 +8,7 @@ from ...ops.errors import UsageError
 from ...ops.quantities import parse_count
 from ...storage import open_store
 from ..common.parsing import Parser
-from ..drills import FAULTS, Drill
+from ..drills import FALLBACK_FAULTS, FAULTS, Drill
 from ..drills.job import Recipe
 from ..launch.flag_values import items
 from ..launch.run_flags import Flag, parse_flags
@@ -29,7 +29,13 @@ def _faults(text: str) -> list[str]:
 
 _FLAGS = (
     Flag("seed", "N", parse_count, "0", "picks the order of the faults, their steps and their victims"),
-    Flag("faults", "NAMES", _faults, None, f"these in this order (default: all): {', '.join(FAULTS)}"),
+    Flag(
+        "faults",
+        "NAMES",
+        _faults,
+        None,
+        f"these in this order: {', '.join(FAULTS)} (default: all but {', '.join(FALLBACK_FAULTS)})",
+    ),
 )
 
 

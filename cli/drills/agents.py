@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import json
+import mmap
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from ...daemon.memory.buffers import BUFFER_NAME
 from ...daemon.workers.orphans import die_with_parent
 from ...ops.schema.events import Event
 
@@ -63,6 +66,22 @@ class Agent:
             with contextlib.suppress(psutil.Error):
                 if process.pid in targets:
                     process.send_signal(number)
+
+    def flip_bits(self, rng: random.Random) -> bool:
+        """Flips one in each buffer of state that the agent holds. False if it holds none."""
+        paths = {}
+        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if BUFFER_NAME in os.readlink(path):
+                    paths[path.stat().st_ino] = path
+        for path in paths.values():
+            with (
+                contextlib.suppress(OSError),
+                path.open("r+b") as file,
+                mmap.mmap(file.fileno(), 0) as memory,
+            ):
+                memory[rng.randrange(len(memory))] ^= 1
+        return bool(paths)
 
     def preempt(self) -> None:
         self.is_faulted = True

@@ -23,7 +23,7 @@ from .causes import explain
 from .history import Distance, History, distance, first_difference
 from .injector import FaultInjector, Injection
 from .job import Job, Recipe
-from .schedule import ADD, FAULTS, NEED_A_TRAINER, NODE_LOSSES, schedule
+from .schedule import ADD, FALLBACK_FAULTS, FAULTS, NEED_A_TRAINER, NODE_LOSSES, schedule
 
 _LEAST_STEP_TIMEOUT_S = 3
 _STEP_TIMEOUT_MARGIN = 5
@@ -148,7 +148,7 @@ class Drill:
         for fault in self._faults or ():
             if needed := obstacle(fault):
                 raise UsageError(f"--faults: {fault} needs {needed}.")
-        possible = [fault for fault in FAULTS if not obstacle(fault) and fault != ADD]
+        possible = [fault for fault in FAULTS if not obstacle(fault) and fault not in (ADD, *FALLBACK_FAULTS)]
         return self._faults or self._rng.sample(possible, len(possible))
 
     def _follow(
@@ -167,6 +167,8 @@ class Drill:
                     )
                     if stepped.loss is not None:
                         self._terminal.show_progress(step, stepped.total_steps, stepped.loss)
+                if injector:
+                    injector.check()
                 while held and not (injector and injector.is_holding(held[0][1], time.monotonic())):
                     connection, _, resume = held.pop(0)
                     connection.send(resume)

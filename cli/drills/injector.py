@@ -1,5 +1,6 @@
 """Injects the scheduled faults into a running job, and measures what each one costs."""
 
+import contextlib
 import os
 import random
 import signal
@@ -47,6 +48,8 @@ class FaultInjector:
         self._resume_at = 0.0
         self._last_victim: Agent | None = None
         self._frozen: Agent | None = None
+        # The node whose next new rank is to be killed too, and the ranks that it had.
+        self._second_kill: tuple[Agent, list[int]] | None = None
 
     @property
     def last_fault(self) -> str | None:
@@ -74,6 +77,12 @@ class FaultInjector:
         self.injections.append(Injection(fault, step, target, len(self._job.living)))
         self._open = (self.injections[-1], stepped)
         return Resume(inject_nan=fault == "nan")
+
+    def check(self) -> None:
+        if self._second_kill and (new := set(self._second_kill[0].rank_pids) - set(self._second_kill[1])):
+            self._second_kill = None
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(min(new), signal.SIGKILL)
 
     def is_holding(self, stepped: Stepped, now: float) -> bool:
         """Whether to hold the job while a new node starts. A short drill would otherwise end before that."""
@@ -108,8 +117,17 @@ class FaultInjector:
         if fault not in NODE_LOSSES:
             # Pick another node than last time, because repeated faults would get it quarantined.
             self._last_victim = victim = self._choose(but=self._last_victim)
+            if fault == "kill-twice":
+                self._second_kill = (victim, victim.rank_pids)
+            has_missed = fault == "flip-bit" and not victim.flip_bits(self._rng)
             os.kill(self._rng.choice(victim.rank_pids), signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
-            return f"a rank of node {victim.number}"
+            return "no snapshot to flip" if has_missed else f"a rank of node {victim.number}"
+        if fault == "kill-two-nodes":  # The second holds the copy of the first one's snapshot.
+            victims = self._working()[-2:]
+            for each in victims:
+                each.kill()
+            self._newcomer = job.add_node() if len(victims) > 1 else None
+            return f"nodes {' and '.join(str(each.number) for each in victims)}"
         elected = [event["node"] for event in job.events("elected")]
         coordinator = next((each for each in job.living if [each.name] == elected[-1:]), job.living[0])
         victim = coordinator if fault == "kill-coordinator" else self._choose(but=coordinator)
@@ -124,7 +142,10 @@ class FaultInjector:
 
     def _choose(self, but: Agent | None) -> Agent:
         """Picks a node that trains, because losing a spare would not affect the job."""
+        working = self._working()
+        return self._rng.choice([agent for agent in working if agent is not but] or working)
+
+    def _working(self) -> list[Agent]:
         # The coordinator places nodes in the order in which they joined.
         living = self._job.living
-        working = [living[index] for index in choose([self._ranks] * len(living), self._pool)]
-        return self._rng.choice([agent for agent in working if agent is not but] or working)
+        return [living[index] for index in choose([self._ranks] * len(living), self._pool)]

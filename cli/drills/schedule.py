@@ -8,8 +8,10 @@ from ...ops.errors import UsageError
 
 ADD = "add-node"
 RANK_FAULTS = ("kill-rank", "hang", "nan")
-NODE_LOSSES = ("kill-node", "kill-coordinator", "freeze-node", "preempt")
-FAULTS = (*RANK_FAULTS, *NODE_LOSSES, ADD)
+NODE_LOSSES = ("kill-node", "kill-coordinator", "freeze-node", "preempt", "kill-two-nodes")
+# These test what a recovery from memory falls back to. They strike only if they are named.
+FALLBACK_FAULTS = ("kill-twice", "flip-bit", "kill-two-nodes")
+FAULTS = tuple(dict.fromkeys((*RANK_FAULTS, *NODE_LOSSES, ADD, *FALLBACK_FAULTS)))
 # Without a Trainer or a Guard, Outlast cannot see a NaN, or tell a hang from a long validation.
 NEED_A_TRAINER = ("hang", "nan")
 _STEPS_FOR_A_FAULT = 3

@@ -125,6 +125,8 @@ class Supervisor:
             case Exit(code=0):
                 self._uplink.send(self._health.status(self._reachability.unreachable, bool(self.stopping)))
                 self._uplink.send(p.Done(rank.number, rank.progress.step))
+            case Crashed(is_node_broken=True) if self._settings.pool.max_nodes > 1:
+                self._fail(rank, replace(self._health.diagnose(rank, message), is_node_broken=True))
             case Crashed(exit_code=int(code)):
                 self._refuse(rank, p.End(ExitCode(code), message.message))
             case SalvageDone():

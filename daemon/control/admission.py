@@ -43,5 +43,6 @@ def _compared_fields(hello: Hello) -> dict[str, str]:
     return hello.identity | {
         "target": hello.target,
         "save_every": str(hello.save_every),
+        "device": hello.device,
         "phase": str(hello.phase + 1),
     }

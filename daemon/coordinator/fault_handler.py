@@ -105,14 +105,15 @@ class FaultHandler:
         message = f"on a node that is not training, {fault.message}"
         step = self._core.planner.step
         self._run_state.emit("warning", step, node=member.name, message=message, traceback=fault.traceback)
-        if member.failed_starts >= FAILURES_TO_SHUT_OUT * member.size:
+        if fault.is_node_broken or member.failed_starts >= FAILURES_TO_SHUT_OUT * member.size:
             self._shut_out(member, fault)
         else:
             self._rounds.replace(rank, RESTART_BACKOFF.delay_s(member.failed_starts // member.size))
 
     def _recover(self, rank: RemoteRank, fault: Fault, now: float) -> None:
         self._peer_error = None
-        if fault.kind == "crash" and fault.traceback and self._rounds.try_another_size(fault.message, now):
+        has_raised = fault.kind == "crash" and fault.traceback and not fault.is_node_broken
+        if has_raised and self._rounds.try_another_size(fault.message, now):
             return
         member, core = rank.node, self._core
         generation = core.planner.generation
@@ -124,7 +125,7 @@ class FaultHandler:
             self._failures.add_concurrent(member.peer.id)
         others = [each for each in self._membership.usable if each is not member]
         is_bad = fault.kind != "oom" and self._failures.fails_alone(member.peer.id)
-        is_shut_out = (
+        is_shut_out = fault.is_node_broken or (
             is_bad and bool(self._membership.choose_from(others)) and not self._holds_the_only_state(rank)
         )
         self._run_state.fault(fault, spend=is_new and not is_shut_out)
@@ -144,8 +145,9 @@ class FaultHandler:
     def _shut_out(self, member: Member, last: Fault) -> None:
         member.is_shut_out = True
         self._rounds.halt(member)
+        why = "cannot train" if last.is_node_broken else "keeps failing while the others do not"
         message = (
-            f"node {member.name} keeps failing while the others do not, so it gets no more work until its "
+            f"node {member.name} {why}, so it gets no more work until its "
             f"agent is restarted. The last fault: {last.message}"
         )
         self._run_state.emit("node_shut_out", self._core.planner.step, node=member.name, message=message)

@@ -94,7 +94,8 @@ class JobMonitor:
             skipped_samples=sum(skip.end - skip.start for skip in record.skips),
             micro_size=micro_size and micro_size_at(progress.step + 1, micro_size, record.splits),
             checkpoint=saved[-1] if saved else None,
-            snapshot=planner.snapshot,
+            snapshot_step=planner.snapshot and planner.snapshot[0],
+            snapshot_time=planner.snapshot and planner.snapshot[1],
             slowdowns=dict(self._core.stragglers.slowdowns),
             tally=self._sent_tally,
         )

@@ -8,7 +8,16 @@ _PEER_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|gloo/transport"
     r"|DistNetworkError|DistBackendError|NCCL.*(abort|remote)"
 )
-_WAITING_FRAME = re.compile(r'File "[^"]*/torch/(distributed|autograd|nn/parallel)/')
+# NCCL's calls return at once. A rank that waits for its peers then stops at its next read of the device.
+_DEVICE_READS = (
+    r'trainer/common/tensors\.py", line \d+ in (numbers_in|have_same_bits)',
+    r'trainer/distributed/gradients\.py", line \d+ in is_finite',
+    r'trainer/(api/guard_workload|integrations/workload)\.py", line \d+ in (agree|<listcomp>)',
+    r"torch/cuda/(__init__|streams)\.py\", line \d+ in synchronize",
+)
+_WAITING_FRAME = re.compile(
+    rf'File "[^"]*/(torch/(distributed|autograd|nn/parallel)/|{"|".join(_DEVICE_READS)})'
+)
 
 
 def blames_a_peer(fault: Fault) -> bool:
@@ -19,6 +28,6 @@ def blames_a_peer(fault: Fault) -> bool:
 
 
 def is_waiting(stack: str) -> bool:
-    """Whether the innermost frame is in one of torch's collectives."""
+    """Whether the innermost frame is in one of torch's collectives, or waits for the device."""
     top_frame = "".join(stack.splitlines()[1:2])
     return bool(_WAITING_FRAME.search(top_frame))

@@ -20,6 +20,7 @@ from ...storage.checkpoint.slot import reserve
 Room = Callable[[float], int]
 # A snapshot stays while training goes on, so it must leave room for that to grow. A salvage need not.
 FREE_SHARE = {"snapshot": 0.2, "salvage": 0.0}
+BUFFER_NAME = "outlast-state"
 _HASHED_AT_ONCE = 8 * 1024**2
 _numbers = itertools.count()
 
@@ -40,7 +41,7 @@ class Buffer:
         self.number, self.size, self.origin, self.start = next(_numbers), size, origin, start
         # None while it is being filled for the first time.
         self.contents: Contents | None = None
-        self.fd = os.memfd_create("outlast-state")
+        self.fd = os.memfd_create(BUFFER_NAME)
         weakref.finalize(self, os.close, self.fd)
         reserve(self.fd, max(size, 1))
         self.data = memoryview(mmap.mmap(self.fd, max(size, 1)))[:size]

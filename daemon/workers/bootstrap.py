@@ -10,7 +10,7 @@ import traceback
 import types
 from typing import Any
 
-from ...ops.errors import ExitCode, OutlastError, UsageError, is_out_of_memory
+from ...ops.errors import DeviceLost, ExitCode, OutlastError, UsageError, is_out_of_memory
 from ...ops.ipc.agent_channel import PROTECT_VARIABLE, agent_channel
 from ...ops.ipc.messages import Crashed
 from ...ops.schema.events import clean_text
@@ -101,6 +101,7 @@ def _describe(error: BaseException) -> Crashed:
         traceback=clean_text("".join(traceback.format_exception(type(error), error, frames))),
         out_of_memory=is_out_of_memory(error),
         exit_code=int(error.exit_code) if isinstance(error, OutlastError) else None,
+        is_node_broken=isinstance(error, DeviceLost),
     )
 
 

@@ -17,6 +17,7 @@ import msgspec
 import psutil
 
 from ...ops.errors import OutlastError, UsageError
+from ...ops.ipc.nccl_environment import NCCL_DEFAULTS
 from ..settings import DEFAULT_START_TIMEOUT_S, Settings
 from . import forkserver
 from .fork_protocol import MAX_PACKET_BYTES, Exited, Forked, Launch, Loaded, Preloaded, Preloading, Setup
@@ -48,7 +49,7 @@ class Launcher:
         self._setup = Setup(settings.command, preload, self.scratch_dir, settings.auto_preload)
         self._note = note
         self._load_timeout_s = settings.timeouts.start_s or DEFAULT_START_TIMEOUT_S
-        self._environment = _server_environment(settings.ranks, interface)
+        self._environment = _server_environment(settings, interface)
         self._not_ours = {child.pid for child in psutil.Process().children()}
         self._exits: dict[int, int] = {}
         self._forked: set[int] = set()
@@ -178,12 +179,14 @@ class Launcher:
         return not is_server and child.pid not in self._not_ours and os.getsid(child.pid) != os.getsid(0)
 
 
-def _server_environment(ranks: int, interface: str | None) -> dict[str, str]:
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+def _server_environment(settings: Settings, interface: str | None) -> dict[str, str]:
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **NCCL_DEFAULTS}
     if interface:
         defaults["GLOO_SOCKET_IFNAME"] = interface  # Else gloo looks up the host's name.
     if interface == "lo":
         defaults["NCCL_SOCKET_IFNAME"] = interface
-    if ranks > 1:
+    elif interface and settings.pool.local_addr:
+        defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"  # Without the sign, it is a prefix.
+    if settings.ranks > 1:
         defaults["OMP_NUM_THREADS"] = "1"  # Read at import, so the server must have it.
     return defaults | dict(os.environ)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ...ops.errors import UsageError
-from ...ops.ipc.agent_channel import LAZY_GLOO_VARIABLE
-from ...ops.ipc.messages import Crashed, FromRank
+from ...ops.ipc.agent_channel import GPUS_VARIABLE, LAZY_GLOO_VARIABLE
+from ...ops.ipc.messages import Crashed, FromRank, Hello
 from ...ops.quantities import format_duration
 from ...storage.checkpoint.slot import new_slot
 from ..memory.service import MemoryService
@@ -48,6 +48,8 @@ class Node:
         self._slots = [new_slot() for _ in range(size)]
         self.memory = memory
         self._environments: dict[int, dict[str, str]] = {}
+        # By local rank, how many its first process saw.
+        self._gpus: dict[int, int] = {}
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     @property
@@ -115,6 +117,8 @@ class Node:
         exits = self._launcher.exits()
         for rank in listening:
             for message in rank.receive():
+                if isinstance(message, Hello):
+                    self._gpus.setdefault(rank.number, message.gpus)
                 yield rank, message
         for rank in list(self.ranks.values()):
             if rank.exit_code is None and rank.pid in exits:
@@ -137,6 +141,7 @@ class Node:
         environment = self._environments[number] | {
             "TORCHELASTIC_RESTART_COUNT": str(self.restarts),
             "TORCHELASTIC_ERROR_FILE": str(error_file),
+            GPUS_VARIABLE: str(self._gpus.get(number, 0)),
         }
         if is_late:
             # Use this node's store, because the original one may have been lost with its node.

@@ -16,6 +16,8 @@ RUN_URL_VARIABLE = "OUTLAST_RUN_URL"
 LAYOUTS_VARIABLE = "_OUTLAST_LAYOUTS"
 SAVE_EVERY_VARIABLE = "OUTLAST_SAVE_EVERY"
 PROTECT_VARIABLE = "_OUTLAST_PROTECT"
+# How many GPUs an earlier rank in this place has seen.
+GPUS_VARIABLE = "_OUTLAST_GPUS"
 REPLAY_VARIABLE = "_OUTLAST_REPLAY"
 # Lets a replacement rank call init_process_group alone, while its peers are already training.
 LAZY_GLOO_VARIABLE = "TORCH_GLOO_LAZY_INIT"

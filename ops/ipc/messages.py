@@ -61,6 +61,8 @@ class Fault(Struct, frozen=True, kw_only=True):
     split_from: int | None = None
     rank: int | None = None
     node: str | None = None
+    # No rank can start on that node any more.
+    is_node_broken: bool = False
     traceback: str = ""
     stack: str = ""
     # Stored in a separate file: every rank's stack for a hang, and memory usage for an OOM.
@@ -84,6 +86,9 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     # The number of distinct shards of the state: 1 if it is replicated, None if each rank has its own.
     shards: int | None = 1
     mesh: MeshShape = MeshShape()
+    # The type of the device that it trains on, and the number of GPUs that it sees.
+    device: str = "cpu"
+    gpus: int = 0
     # How many loops this process has finished, and how many phases of the run lie before this loop's.
     loop: int = 0
     phase: int = 0
@@ -225,6 +230,7 @@ class Crashed(Struct, frozen=True, tag=True, kw_only=True):
     out_of_memory: bool
     # Set if a restart would not help.
     exit_code: int | None
+    is_node_broken: bool = False
 
 
 class SalvageDone(Struct, frozen=True, tag=True):

@@ -32,7 +32,8 @@ class JobFigures:
     micro_size: int | None
     checkpoint: CheckpointRef | None
     # The step of the newest snapshot in memory, and when it was taken.
-    snapshot: tuple[int, float] | None = None
+    snapshot_step: int | None
+    snapshot_time: float | None
     # By node and rank.
     slowdowns: dict[tuple[str, int], float]
     tally: Tally

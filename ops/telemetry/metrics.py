@@ -95,7 +95,7 @@ def _faults(job: JobFigures) -> Iterator[Metric]:
 
 def _checkpoints(job: JobFigures) -> Iterator[Metric]:
     newest, tally = job.checkpoint, job.tally
-    step, taken_at = job.snapshot or (None, None)
+    step, taken_at = job.snapshot_step, job.snapshot_time
     yield _gauge("snapshot_step", "The step of the newest snapshot that all ranks have in memory.", step)
     yield _gauge(
         "snapshot_age_seconds", "The time since it was taken.", taken_at and system.wall_time() - taken_at

@@ -60,7 +60,7 @@ def test_a_snapshot_is_pinned_and_does_not_wait_for_the_next_steps_kernels():
     lay_out(share, {"t": Spec("I64", 8, (2**22,))}, {}, rank=0, world_size=1)
     staging = Staging(slot := new_slot(), tensor.device)
     staging.grow(share.size)
-    assert torch.frombuffer(staging._memory, dtype=torch.uint8).is_pinned()
+    assert torch.frombuffer(staging.memory, dtype=torch.uint8).is_pinned()
 
     beside_training = staging.beside_training()
     torch.cuda._sleep(10**10)  # Some seconds of work on the training stream.

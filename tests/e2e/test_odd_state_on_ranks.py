@@ -16,7 +16,6 @@ def test_under_a_guard_each_rank_gets_back_its_own_attributes_and_its_part_of_th
     job = node.run(script="odd.py", guard=True, faults=[fault("kill", 7, rank=1, where="body")]).finish()
     assert job.faults == ["crash"] and job.events("restored")[0]["step"] > 0
     assert job.weights == calm.weights
-    assert "Resume on 2 ranks" in node.run(script="odd.py", ranks=1, guard=True).error(2)
 
 
 @pytest.mark.parametrize("parts", [(["LateBuffer"], "adagrad"), ([], "tensor_settings")], ids=str)

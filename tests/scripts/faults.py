@@ -72,7 +72,8 @@ def inject(what, step, model=None):
             while not Path(f"open-{step}").exists():
                 time.sleep(0.01)
         case "poison":
-            next(model.parameters()).data.view(-1)[0] = float("nan")
+            weight = next(model.parameters()).data
+            (weight.to_local() if hasattr(weight, "to_local") else weight).view(-1)[0] = float("nan")
         case "poison_head":  # Every step uses it, so none is finished with the NaN in it.
             model.head.bias.data[0] = float("nan")
         case "poison_buffer":
@@ -84,6 +85,8 @@ def inject(what, step, model=None):
                 torch.empty(2**30, dtype=torch.uint8)
         case "fill_device":
             torch.empty(2**42, dtype=torch.uint8, device="cuda")
+        case "device_assert":
+            torch.zeros(1, device="cuda")[torch.tensor([7], device="cuda")].item()
         case "hog":
             held = torch.ones(2**30, dtype=torch.uint8)
             blocked_for_ever(held)

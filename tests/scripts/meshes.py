@@ -25,6 +25,9 @@ from torch.distributed.tensor.parallel import (
 )
 
 from outlast.trainer import Batches, Ema, Guard, Trainer, Validation, init
+from outlast.trainer.checkpoint.staging import Staging
+from outlast.trainer.memory.budget import Budget
+from outlast.trainer.runtime.connect import link_to
 
 defaults = {
     "layout": "plain",
@@ -32,17 +35,19 @@ defaults = {
     "steps": 12,
     "save_every": 1000,
     "faults": [],
-    # A longer step earns a snapshot in memory sooner. It applies to the steps in `paced`.
     "pace_s": 0,
-    "paced": [0, 10**9],
+    # Takes a snapshot in memory after every step, however quick the machine is.
+    "eager": True,
+    "cuda": False,
     "width": 8,
     "dropout": 0,
 }
 options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-init(seed=5)
+if not options.cuda:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+device = init(seed=5)
 rank, world_size, layout = dist.get_rank(), dist.get_world_size(), options.layout
-coming = [0]
+coming, furthest = [0], [0]
 
 
 def meet_faults(where):
@@ -84,15 +89,15 @@ def shard(mesh):
 
 x = torch.randn(53, 4, 5)
 samples = torch.utils.data.TensorDataset(x, x[:, 0, :2].sin())
-model, replicas = Model(), None
+model, replicas = Model().to(device), None
 if layout in ("tp", "fsdp_tp", "hsdp", "half", "pipeline"):
-    mesh = init_device_mesh("cpu", (world_size // 2, 2), mesh_dim_names=("dp", "inner"))
+    mesh = init_device_mesh(device.type, (world_size // 2, 2), mesh_dim_names=("dp", "inner"))
 if layout in ("tp", "fsdp_tp"):
     split(mesh["inner"])
 if layout in ("fsdp_tp", "half"):
     shard(mesh["dp"])
 elif layout in ("fsdp", "hsdp"):
-    shard(mesh if layout == "hsdp" else init_device_mesh("cpu", (world_size,)))
+    shard(mesh if layout == "hsdp" else init_device_mesh(device.type, (world_size,)))
 elif layout in ("ddp", "zero"):
     model = nn.parallel.DistributedDataParallel(model)
 elif layout == "pipeline":
@@ -101,7 +106,7 @@ elif layout == "pipeline":
     is_last = mesh["inner"].get_local_rank()
     for name in ("first", "norm") if is_last else ("up", "down", "head"):
         setattr(model, name, None)
-    stage = PipelineStage(model, is_last, 2, torch.device("cpu"), group=mesh["inner"].get_group())
+    stage = PipelineStage(model, is_last, 2, device, group=mesh["inner"].get_group())
     pipeline = ScheduleGPipe(stage, 2, loss_fn=F.mse_loss)
 if layout in ("tp", "pipeline"):
     replicas = mesh["dp"]
@@ -117,8 +122,41 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
 optimizer.register_step_post_hook(lambda *_: meet_faults("update") and None)
 
 
-def pace():
-    time.sleep(options.pace_s * (options.paced[0] <= coming[0] <= options.paced[1]))
+def die_in_load(_):
+    if rank == 1 and Path("kill-in-load").exists():
+        Path("kill-in-load").unlink()
+        inject("kill", 0)
+
+
+optimizer.register_load_state_dict_post_hook(die_in_load)
+copy, memory = Staging.copy, link_to(None).memory
+if options.eager:
+    Budget.allows = lambda *_: True
+
+
+def copy_in_halves(staging, targets, sources):
+    copy(staging, targets[: len(targets) // 2], sources[: len(targets) // 2])
+    meet_faults("snapshot")
+    copy(staging, targets, sources)
+    written[:] = [staging.memory]
+
+
+Staging.copy, written = copy_in_halves, []
+
+
+def begin_step(number):
+    coming[0] = number
+    meet_faults("copy")  # The agent has only just been given the last snapshot.
+    while options.eager and memory.is_sealing():
+        time.sleep(0.001)
+    # Now every rank's snapshot of the last step is whole.
+    dist.barrier()
+    if "flip" in meet_faults("memory"):
+        written[0][100] ^= 1
+    if number <= furthest[0]:
+        meet_faults("replay")
+    furthest[0] = max(furthest[0], number)
+    time.sleep(options.pace_s)
 
 
 def loss(model, batch):
@@ -142,9 +180,9 @@ def average_gradients():
 def train_under_guard():
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     guard = Guard(parts, data=Batches(samples, 12, drop_last=True), save_every=options.save_every)
-    for coming[0] in guard.steps(options.steps):
+    for number in guard.steps(options.steps):
+        begin_step(number)
         optimizer.zero_grad()
-        pace()
         if layout == "pipeline":
             meet_faults("loss")
             pipeline.step(target=guard.batch[1]) if is_last else pipeline.step(guard.batch[0])
@@ -164,7 +202,7 @@ def train_under_trainer():
     trainer = Trainer(
         model, optimizer, loss, data, scheduler=scheduler, save_every=options.save_every, **features
     )
-    trainer.before_step(lambda step: (coming.__setitem__(0, step), pace()))
+    trainer.before_step(begin_step)
     for step in trainer.steps(options.steps):
         say("step", number=step.number, loss=step.loss, grad_norm=step.grad_norm, world_size=world_size)
         if Path("stop").exists():
@@ -174,7 +212,7 @@ def train_under_trainer():
 
 validation = train_under_guard() if options.guard else train_under_trainer()
 weights = [None] * world_size
-dist.all_gather_object(weights, [whole(each).detach().numpy().tobytes() for each in model.parameters()])
+dist.all_gather_object(weights, [whole(each).detach().cpu().numpy().tobytes() for each in model.parameters()])
 say(
     "end",
     hash=xxhash.xxh3_64_hexdigest(repr(sorted(set(map(tuple, weights)))).encode()),

@@ -9,6 +9,7 @@ import time
 import traceback
 from types import SimpleNamespace
 
+import backends
 import numpy as np
 import psutil
 import torch
@@ -45,6 +46,10 @@ defaults = {
     "hashes": False,
     "takes_orders": False,
     "collective_timeout_s": None,
+    # A safeguard to undo, as backends.py names it.
+    "without": None,
+    # The first ranks see this many, and their replacements one fewer.
+    "gpus": 0,
 }
 options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
 if not options.cuda:
@@ -118,6 +123,9 @@ def loss(model, batch):
     return Loss(value * float("nan") if "nan" in injected else value, tokens.sum())
 
 
+backends.set_up(options.faults, lambda where: maybe_inject(where, scheduler.last_epoch + 1), options.without)
+if options.gpus:
+    torch.cuda.device_count = lambda: options.gpus - (os.environ["TORCHELASTIC_RESTART_COUNT"] != "0")
 if options.own_group:
     dist.init_process_group("gloo")
 device = init(seed=1)
@@ -136,7 +144,10 @@ trainer._link.collective_timeout_s = options.collective_timeout_s or trainer._li
 try:
     for step in trainer.steps(10**6 if options.endless else options.steps):
         process = psutil.Process()
-        usage = {"fds": process.num_fds(), "threads": process.num_threads()}
+        usage = {"fds": process.num_fds(), "threads": process.num_threads(), "pid": process.pid}
+        usage["device_bytes"] = (
+            torch.cuda.mem_get_info()[1] - torch.cuda.mem_get_info()[0] if options.cuda else 0
+        )
         place = {"rank": trainer.rank, "world_size": trainer.world_size, "hash": options.hashes and digest()}
         place["generation"] = trainer._session.plan.generation
         say("step", number=step.number, loss=step.loss, replayed=step.replayed, **place, **usage)

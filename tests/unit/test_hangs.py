@@ -1,9 +1,17 @@
 """The HangDetector's decisions, on a clock of the test's own."""
 
+import pytest
+
 from outlast.daemon.coordinator.deadlock import find_deadlock
 from outlast.daemon.health.hangs import HangDetector
+from outlast.daemon.health.peer_errors import is_waiting
 from outlast.daemon.settings import Timeouts
 from outlast.ops.ipc.rank_progress import Phase, RankProgress
+from outlast.trainer.api.guard_workload import GuardWorkload
+from outlast.trainer.common.tensors import numbers_in
+from outlast.trainer.data.batches import read
+from outlast.trainer.distributed.gradients import is_finite
+from outlast.trainer.integrations.workload import FrameworkWorkload
 
 
 class Rank:
@@ -41,3 +49,12 @@ def test_a_rank_that_waited_for_a_hung_one_gets_time_to_regroup():
 def test_time_that_the_agent_itself_spent_frozen_is_not_held_against_a_rank():
     detector, rank = HangDetector(Timeouts(step_s=10), now=0), Rank(0, Phase.COMPUTING)
     assert first_blamed(detector, [rank], [0, 1, 500, 501]) is None
+
+
+@pytest.mark.parametrize(
+    "function", [numbers_in, is_finite, GuardWorkload.agree, FrameworkWorkload.agree, read]
+)
+def test_a_rank_that_reads_its_device_is_taken_to_wait_for_its_peers(function):
+    code = function.__code__
+    stack = f'Current thread:\n  File "{code.co_filename}", line 7 in {code.co_name}\n'
+    assert is_waiting(stack) == (function is not read)

@@ -1,12 +1,15 @@
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast.daemon.control.stragglers import STEPS_IN_A_ROW, Stragglers
 from outlast.daemon.coordinator.placement import choose, cut_off
+from outlast.daemon.coordinator.world_sizes import SizeRule
 from outlast.daemon.settings import Pool
 from outlast.ops.ipc.messages import ComputeTime
+from outlast.ops.schema.stored import MeshShape
 
 
 @given(st.lists(st.integers(1, 4), max_size=7), st.integers(1, 3), st.integers(0, 3), st.integers(1, 24))
@@ -42,3 +45,25 @@ def test_a_straggler_is_judged_by_its_time_for_a_sample_over_several_steps():
     for step, compute_times in enumerate([*almost, *[uneven] * 15, *[even] * 15], 1):
         stragglers.observe(step, compute_times)
     assert events == [("straggler", 20, "slow"), ("straggler_recovered", 35, "slow")]
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes", "failed", "world_size"),
+    [
+        (MeshShape(8, model_ranks=2), [1] * 7, (), 6),
+        (MeshShape(4, model_ranks=4), [1] * 3, (), 2),
+        (MeshShape(4, model_ranks=4), [1] * 3, (2,), 1),
+        (MeshShape(24, replicas=3), [4] * 5, (), 16),
+        (MeshShape(6, replicas=2), [2] * 2, (), 4),
+        (MeshShape(4, model_ranks=2, is_pipeline=True), [2] * 3, (), 4),
+        (MeshShape(4, model_ranks=2, is_pipeline=True), [2], (), 0),
+    ],
+)
+def test_the_world_size_fits_the_mesh(shape, sizes, failed, world_size):
+    chosen = choose(sizes, Pool(max_nodes=8), SizeRule(shape, frozenset(failed), is_binding=True))
+    assert sum(sizes[index] for index in chosen) == world_size
+
+
+def test_the_mesh_of_an_earlier_script_never_keeps_a_job_from_starting():
+    rule = SizeRule(MeshShape(4, model_ranks=2), frozenset(), is_binding=False)
+    assert choose([1] * 3, Pool(min_nodes=3, max_nodes=3), rule) == (0, 1, 2)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast.daemon.control.fault_policy import Limits, decide
@@ -20,38 +20,6 @@ from outlast.storage.checkpoint import codec
 from outlast.storage.checkpoint.layout import Box, ShareLayout, lay_out
 from outlast.storage.run.record import RunRecord
 from outlast.trainer.data.order import shuffled
-from outlast.trainer.distributed.tree import TreeSum, leaves_of, subtrees
-
-
-class Sum(str):
-    """Adds by writing the brackets down."""
-
-    def __add__(self, other):
-        return Sum(f"({self} {other})")
-
-
-def tree_sum(leaves, world_size):
-    nodes, rows = [], []
-    for rank in range(world_size):
-        own, mine = TreeSum(), leaves_of(rank, world_size, leaves)
-        for leaf in mine:
-            own.add(range(leaf, leaf + 1), Sum(leaf))
-        nodes, rows = nodes + subtrees(mine), rows + own.partials()
-    tree = TreeSum()
-    for node, row in zip(nodes, rows, strict=True):
-        tree.add(node, row)
-    return tree.total()
-
-
-@given(st.integers(1, 200), st.integers(1, 70))
-@example(64, 16)
-@example(48, 12)
-def test_every_world_size_adds_the_same_pairs(leaves, world_size):
-    assert tree_sum(leaves, world_size) == tree_sum(leaves, 1)
-
-
-def test_the_tree_is_the_documented_one():
-    assert tree_sum(7, 3) == "(((0 1) (2 3)) ((4 5) 6))"
 
 
 @pytest.mark.parametrize("length", [1, 2, 101, 2**16, 2**16 + 1, 300_007])

@@ -10,13 +10,14 @@ from ...ops.background import in_background
 from ...ops.ipc.messages import Contents, Plan, Position, Share
 from ...ops.schema.stored import TensorEntry
 from ...storage.checkpoint import codec
-from ...storage.checkpoint.hashes import checksum, digest_of, hash_of
+from ...storage.checkpoint.hashes import checksum, digest_of
 from ...storage.checkpoint.layout import Box, ShareLayout, lay_out
 from ...storage.checkpoint.manifest import FROZEN_PREFIX
 from ...storage.checkpoint.shards import box_of, copies_of, is_first_copy, is_sharded, local_of
 from ..distributed.group import Group
 from ..runtime.link import Link
 from ..state.state import State
+from .frozen import FrozenHashes
 from .limits import check_plain_state
 from .staging import Staging
 
@@ -51,6 +52,7 @@ class Snapshotter:
         """If `buffers_differ` by rank, as under DDP, rank 0's are saved."""
         self._state, self._link, self._buffers_differ = state, link, buffers_differ
         self._staging = Staging(link.slot_fd, device)
+        self._frozen_hashes = FrozenHashes()
         self._growing: Future[None] | None = None
         self._copying: Future[Share] | None = None
 
@@ -120,7 +122,9 @@ class Snapshotter:
         frozen = {name: tensors[name] for name in capture.frozen_names if name in tensors}
         if _bytes_in(frozen) < _LEAST_FROZEN_BYTES:
             frozen = {}
-        contents = [(name, codec.spec_of(each), hash_of(each)) for name, each in frozen.items()]
+        contents = [
+            (name, codec.spec_of(each), self._frozen_hashes.of(name, each)) for name, each in frozen.items()
+        ]
         report = (state.poisoned(checked | own), digest_of(contents), len(capture.own_tree))
         reports = shard_group.gather(report, tuple[list[str], int, int]) if shard_group else [report]
         if poisoned := list(dict.fromkeys(name for names, _, _ in reports for name in names)):

@@ -9,15 +9,19 @@ import torch
 from ...storage.checkpoint import codec
 from ...storage.checkpoint.hashes import bytes_of
 from ...storage.checkpoint.layout import Spec
+from ..common import devices
 from ..distributed.group import Group
 
 _BUCKET_BYTES = 32 * 1024**2
 _ALONE_BYTES = 2 * 1024**2
-_Outline = tuple[bytes, dict[str, Spec]]
+# The tree, the tensors, and the names of those that are on an accelerator.
+_Outline = tuple[bytes, dict[str, Spec], set[str]]
 
 
 def send_state(group: Group, tree: bytes, tensors: dict[str, torch.Tensor]) -> None:
-    outline = msgspec.msgpack.encode((tree, {name: codec.spec_of(item) for name, item in tensors.items()}))
+    specs = {name: codec.spec_of(item) for name, item in tensors.items()}
+    on_device = [name for name, item in tensors.items() if devices.accelerator_of(item)]
+    outline = msgspec.msgpack.encode((tree, specs, on_device))
     group.gather(len(outline), int)
     group.broadcast_bytes(outline, len(outline), group.rank)
     for bucket in _buckets({name: item.nbytes for name, item in tensors.items()}):
@@ -26,14 +30,23 @@ def send_state(group: Group, tree: bytes, tensors: dict[str, torch.Tensor]) -> N
     group.confirm()
 
 
-def receive_state(group: Group, source: int, keep: bool) -> Any:
-    """Every rank takes part in the broadcast. One that has the state already passes keep=False."""
+def receive_state(group: Group, source: int, keep: bool, has_state: bool) -> Any:
+    """Every rank takes part in the broadcast. One that has the sender's state already passes keep=False.
+
+    A rank that `has_state` receives on the host, because its device may have no room for two states.
+    """
     outline = group.broadcast_bytes(b"", group.gather(0, int)[source], source)
-    tree, specs = msgspec.msgpack.decode(outline, type=_Outline)
+    tree, specs, on_device = msgspec.msgpack.decode(outline, type=_Outline)
     sizes = {name: torch.Size(spec.shape).numel() * spec.item_size for name, spec in specs.items()}
-    tensors = {name: torch.empty(s.shape, dtype=codec.DTYPES[s.dtype]) for name, s in specs.items() if keep}
+    places = dict.fromkeys(specs, torch.device("cpu")) | dict.fromkeys(
+        () if has_state else on_device, group.device
+    )
+    tensors = {
+        name: torch.empty(spec.shape, dtype=codec.DTYPES[spec.dtype], device=places[name])
+        for name, spec in (specs.items() if keep else ())
+    }
     for bucket in _buckets(sizes):
-        if keep and len(bucket) == 1 and group.device.type == "cpu":
+        if keep and len(bucket) == 1 and places[bucket[0][0]] == group.device:
             ((name, part),) = bucket
             group.broadcast(bytes_of(tensors[name])[part], source)
             continue

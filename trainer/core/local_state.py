@@ -71,11 +71,12 @@ class LocalState:
             load(state, plan, self._link, group)
         elif not is_receiver and (plan.checkpoint or self.position != plan.position):
             self._load(plan, self.shard_group(group))
+        has_state = self._followed is not None
         for transfer in plan.transfers:
             if plan.rank == transfer.source:
                 self.position, self._followed = plan.position, plan
                 send_state(group, *state.encode())
-            elif saved := receive_state(group, transfer.source, keep=plan.rank in transfer.receivers):
+            elif saved := receive_state(group, transfer.source, plan.rank in transfer.receivers, has_state):
                 self._forget()
                 state.load(saved)
         self.position, self._followed = plan.position, plan

@@ -39,7 +39,7 @@ from ..distributed.group import Group
 from ..distributed.votes import StepVotes
 from ..runtime.link import Link
 from ..runtime.solo import setting
-from ..runtime.startup import end_lazy_start, renew_default_group
+from ..runtime.startup import end_lazy_start, renew_default_group, require_gpus
 from ..step.stepper import ChangedInForward, NotFinite
 from .faults import Attempt, Outcome, outcome_of
 from .local_state import LocalState, position_after
@@ -120,6 +120,8 @@ class Session:
             can_abandon_step=strategy.can_abandon_step,
             shards=strategy.shards,
             mesh=strategy.mesh.shape,
+            device=workload.device.type,
+            gpus=require_gpus(),
         )
         link.send(hello)
         workload.history.settings = hello.identity | hello.settings

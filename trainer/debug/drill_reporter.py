@@ -19,6 +19,7 @@ class DrillReporter:
     def show(self, plan: Plan, step: int, loss: float | None) -> bool:
         """True if the drill wants the next loss to be NaN."""
         tensors, is_exact = self._state.encode()[1], self._strategy.is_resize_exact
+        tensors |= self._state.encode_own(0)[1] if self._state.is_divided else {}
         stepped = Stepped(
             hashes={name: hash_of(tensor) for name, tensor in tensors.items()},
             sketches={} if is_exact else {name: sketch_of(tensor) for name, tensor in tensors.items()},

@@ -1,6 +1,7 @@
 """An exponential moving average of a model's weights."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,13 @@ from ...ops.errors import UsageError
 from ...storage.checkpoint.forms import compact, is_dense
 from ...storage.checkpoint.shards import local_of
 from ..common.results import require_count, require_number
+from ..common.torch_private import copy_each, lerp_each
+from ..distributed.gradients import is_finite
 from ..distributed.wrappers import reshard
 from ..state.weights import Weights
+
+# Half-precision weights are converted in groups of this size.
+_WIDENED_BYTES = 256 * 1024**2
 
 
 class Ema:
@@ -31,6 +37,8 @@ class Ema:
         self.updates = 0
         self._weights: Weights | None = None
         self._averages: dict[str, torch.Tensor] = {}
+        # Buffers, and parameters that begin so. An infinity in any other is rolled back.
+        self._may_be_infinite: set[str] = set()
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -52,10 +60,10 @@ class Ema:
         if step % self.every == 0:
             self._add_averages()
             decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
-            for value, average in self._pairs().values():
-                # An infinite buffer, such as a mask, would turn into NaN.
-                is_finite = value.isfinite() & average.isfinite()
-                average.copy_(average.lerp(value.to(average.dtype), 1 - decay).where(is_finite, value))
+            pairs = self._pairs()
+            masks = {name: pairs.pop(name) for name in pairs.keys() & self._may_be_infinite}
+            _lerp(list(pairs.values()), 1 - decay)
+            _lerp_finite(list(masks.values()), 1 - decay)
             self.updates += 1
         if step == self.copy_at:
             self._copy_into_model()
@@ -97,10 +105,42 @@ class Ema:
                     # A Parameter, because checkpoints store tied tensors once only if they are Parameters.
                     tied[id(value)] = torch.nn.Parameter(copy, requires_grad=False)
                 self._averages[name] = tied[id(value)]
+                if not (isinstance(value, torch.nn.Parameter) and is_finite(local_of(tied[id(value)]))):
+                    self._may_be_infinite.add(name)
 
     def _load(self, saved: dict[str, Any] | None) -> None:
         self.updates, self._averages = saved["updates"] if saved else 0, {}
         self._add_averages(saved and saved["averages"])
+
+
+def _lerp(pairs: list[tuple[torch.Tensor, torch.Tensor]], weight: float) -> None:
+    """Moves each average towards its value."""
+    alike = [(value, average) for value, average in pairs if value.dtype == average.dtype]
+    lerp_each([average for _, average in alike], [value for value, _ in alike], weight)
+    narrow = [(value, average) for value, average in pairs if value.dtype != average.dtype]
+    while narrow:
+        ends = itertools.accumulate(average.nbytes for _, average in narrow)
+        count = max(1, sum(end <= _WIDENED_BYTES for end in ends))
+        (values, averages), narrow = map(list, zip(*narrow[:count], strict=True)), narrow[count:]
+        widened = [
+            torch.empty_like(value, dtype=average.dtype)
+            for value, average in zip(values, averages, strict=True)
+        ]
+        copy_each(widened, values)
+        lerp_each(averages, widened, weight)
+
+
+def _lerp_finite(pairs: list[tuple[torch.Tensor, torch.Tensor]], weight: float) -> None:
+    """An infinite value, as in a mask, would turn into NaN. There the average takes the value itself."""
+    for kind in {(average.device, average.dtype) for _, average in pairs}:
+        alike = [(value, average) for value, average in pairs if (average.device, average.dtype) == kind]
+        averages = [average for _, average in alike]
+        values = torch.cat([value.flatten() for value, _ in alike]).to(kind[1])
+        are_finite = values.isfinite() & torch.cat([each.flatten() for each in averages]).isfinite()
+        _lerp(alike, weight)
+        mended = torch.cat([each.flatten() for each in averages]).where(are_finite, values)
+        parts = mended.split([each.numel() for each in averages])
+        copy_each(averages, [part.view(each.shape) for part, each in zip(parts, averages, strict=True)])
 
 
 def _can_average(value: Any) -> bool:

@@ -5,9 +5,10 @@ import os
 import torch
 import torch.distributed as dist
 
-from ...ops.errors import UsageError
-from ...ops.ipc.agent_channel import LAZY_GLOO_VARIABLE, agent_channel
+from ...ops.errors import DeviceLost, UsageError
+from ...ops.ipc.agent_channel import GPUS_VARIABLE, LAZY_GLOO_VARIABLE, agent_channel
 from ...ops.ipc.messages import Plan
+from ...ops.ipc.nccl_environment import NCCL_DEFAULTS
 from ..common.results import require_count
 from ..common.seeding import seed_all
 from .heap import keep_freed_memory
@@ -22,7 +23,9 @@ def init(seed: int = 0) -> torch.device:
     """
     global _seed
     _seed = require_count("seed", seed, least=0) % 2**64
+    require_gpus()
     device = _pick_device()
+    os.environ.update({name: value for name, value in NCCL_DEFAULTS.items() if name not in os.environ})
     if agent_channel() and "OMP_NUM_THREADS" not in os.environ:
         # With several ranks, each gets one thread. A single rank must too, or its bits would differ.
         torch.set_num_threads(1)
@@ -46,6 +49,17 @@ def run_seed() -> int:
 def rank_and_world_size() -> tuple[int, int]:
     """As this process was started. They stay so in a loop whose ranks restart together."""
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def require_gpus() -> int:
+    """Returns their number. A replacement that sees fewer must not fall back to the CPU."""
+    count, expected = torch.cuda.device_count(), int(os.environ.get(GPUS_VARIABLE, 0))
+    if count < expected:
+        raise DeviceLost(
+            f"this node has lost a GPU: torch sees {count}, and saw {expected} before.\n"
+            "Replace the node, or reset the GPU and start its agent again."
+        )
+    return count
 
 
 def _pick_device() -> torch.device:

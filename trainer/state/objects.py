@@ -23,6 +23,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ...ops.errors import UsageError
 from ...storage.checkpoint.codec import MAX_DEPTH, Replaced, Shared
 from ...storage.checkpoint.forms import check_indices
+from ..common import devices
 from ..common.results import does_not_fit
 from ..common.tensors import outline_of, overwrite
 from .generators import GENERATORS, set_generator, state_of_generator
@@ -58,6 +59,8 @@ class Objects:
         # What was at each path at the start.
         self._objects: dict[str, Any] = {}
         self._tensors: dict[str, weakref.ref[torch.Tensor]] = {}
+        # By path, the accelerator of each tensor that was on one. Loaded tensors come on the CPU.
+        self.devices: dict[str, str] = {}
         self._is_first = True
         self.describe(first)
         self._is_first = False
@@ -127,6 +130,8 @@ class Objects:
         ]
 
     def _describe_tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        if device := devices.accelerator_of(tensor):
+            self.devices[path] = device
         if self._is_first and self._in_place:
             self._tensors[path] = weakref.ref(tensor)
         elif self._share:
@@ -171,14 +176,14 @@ class Objects:
     def _revive(self, saved: Any, path: str) -> Any:
         kind = type(saved)
         if kind is Replaced:
-            return saved.tensor
+            return self._placed(saved.tensor, path)
         if isinstance(saved, torch.Tensor):
             check_indices(saved)
             live = self._tensors[path]() if path in self._tensors else None
             if live is None or outline_of(live)[:2] != outline_of(saved)[:2] or live.grad_fn:
-                return saved
+                return self._placed(saved, path)
             if outline_of(live) != outline_of(saved) and live.requires_grad:
-                return saved
+                return self._placed(saved, path)
             overwrite(live, saved)
             return live
         if kind in _SEQUENCES or kind is collections.deque:
@@ -192,6 +197,9 @@ class Objects:
             return self._revive_marked(saved, path)
         except LookupError:
             raise does_not_fit(f"the script has nothing like its {self._name}{path}") from None
+
+    def _placed(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        return devices.moved_to(tensor, self.devices[path]) if path in self.devices else tensor
 
     def _revive_marked(self, saved: dict[str, Any], path: str) -> Any:
         match saved[_MARK]:

@@ -20,6 +20,10 @@ class Stateful:
         self.is_custom = is_checked and not is_torchs(item)
         self._objects = Objects(name, item.state_dict(), lambda: {**elsewhere, "self": item})
 
+    @property
+    def devices(self) -> dict[str, str]:
+        return self._objects.devices
+
     def state_dict(self) -> Any:
         return self._objects.describe(self.item.state_dict())
 

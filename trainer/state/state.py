@@ -177,6 +177,7 @@ class State:
         }
         about |= {"divided": list(self._divided)} if self._divided else {}
         about |= {"is_staged": True} if self.is_staged else {}
+        about |= {"devices": devices} if (devices := self._devices()) else {}
         tree, tensors = codec.encode({**states, **self._beyond(self._parts), ABOUT: about, **more})
         modules = self._modules.items() if self._modules_differ else ()
         buffers = {f"{part}/{name}" for part, of in modules for name in of.buffer_names()}
@@ -289,6 +290,9 @@ class State:
             raise does_not_fit(f"it has no state for {', '.join(names)}")
         about = saved[ABOUT]
         self._allowed_flaws |= {name: _Flaw(flaw) for name, flaw in about["allowed_flaws"].items()}
+        for name, devices in about.get("devices", {}).items():
+            if isinstance(part := parts.get(name), Stateful):
+                part.devices.update(devices)
         # Modules go first, because an optimizer may hold parameters that they have yet to get.
         for name, part in parts.items():
             if isinstance(part, ModuleState):
@@ -346,6 +350,11 @@ class State:
         others = tuple(f"{name}/state/" for name in self._parts.keys() - self._divided.keys())
         own = {f"{name}/state/{number}" for name, part in self._divided.items() for number in part.numbers}
         return lambda key: key in own or (key.startswith(prefixes) and key.startswith(others))
+
+    def _devices(self) -> dict[str, dict[str, str]]:
+        """A restarted script may have yet to make these tensors, so it cannot show their device."""
+        parts = self._all().items()
+        return {name: part.devices for name, part in parts if isinstance(part, Stateful) and part.devices}
 
     def _own_parameters(self) -> Iterator[torch.Tensor]:
         for part in self._own.values():

@@ -1,0 +1,105 @@
+"""What `make gpu-test` checks with several ranks. Each test is rehearsed on the CPU, over the stand-in."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rig import meshes
+from rig.cluster import Cluster
+from rig.jobs import fault
+from rig.nccl import MONITOR_KILLS_AFTER_S
+
+_NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+_REHEARSED = [pytest.mark.rehearsal, pytest.mark.soak]
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=_NEEDS_GPU), pytest.param("stand-in", marks=_REHEARSED)])
+def backend(request):
+    cuda, count = request.param == "cuda", torch.cuda.device_count()
+
+    def env(number):
+        if not cuda:
+            return {"STAND_IN_NCCL": "error"}
+        # NCCL lets ranks share a GPU if it takes them for different hosts.
+        shared = {"NCCL_HOSTID": f"node-{number}", "NCCL_NET": "Socket"} if count < 3 else {}
+        return shared | {
+            "CUDA_VISIBLE_DEVICES": str(number % count),
+            "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "10",
+        }
+
+    return SimpleNamespace(cuda=cuda, env=env)
+
+
+@pytest.fixture
+def start(node, undisturbed, backend):
+    def reference(step):
+        job = undisturbed(steps=step, save_every=10_000, hashes=True, cuda=backend.cuda)
+        return {each["number"]: each["hash"] for each in job.said("step")}
+
+    def make(nodes, nnodes, **options):
+        flags = "--max-restarts=50", "--rdzv-conf=last_call_timeout=20"
+        job = Cluster(node, node.url, reference, nnodes, *flags, hashes=True, cuda=backend.cuda, **options)
+        for number in range(nodes):
+            job.add(env=backend.env(number))
+        return job
+
+    return make
+
+
+def pids(job):
+    return {step["pid"] for step in job.said("step")}
+
+
+def test_two_ranks_connect(start):
+    job = start(2, "2")
+    job.wait_for_training(2)
+    job.finish()
+
+
+def test_kills_at_every_moment_and_a_leave_and_a_join_change_no_bit(start, backend):
+    faults = [
+        fault("kill", 5, rank=None, node=1),
+        fault("kill", 10, rank=None, node=2, where="exchange"),
+        fault("kill", 15, rank=None, node=1, where="backward"),
+        fault("kill", 15, rank=None, node=2, where="forming"),
+        fault("kill", 20, rank=None, node=1),
+        fault("kill", 19, rank=None, where="transfer", node=2),
+    ]
+    job = start(3, "2:3", faults=faults)
+    job.wait_for(lambda: job.step > 25, "the faults")
+    assert len(job.said("injected")) >= 5
+    job.jobs[2].process.terminate()
+    job.wait_for_training(2)
+    job.add(env=backend.env(2))
+    job.wait_for_training(3)
+    job.finish()
+    assert len(pids(job.jobs[0])) == 1
+
+
+def test_survivors_live_on_after_an_error_and_regroups_leak_nothing(start, backend):
+    faults = [fault("kill", 25 * number, rank=None, node=1 + number % 2) for number in range(1, 11)]
+    job = start(3, "3", faults=faults, pace_s=0.01)
+    job.wait_for_event("fault")
+    outlived_at = time.monotonic() + (30 if backend.cuda else 3 * MONITOR_KILLS_AFTER_S)
+    job.wait_for(lambda: job.step > 270 and time.monotonic() > outlived_at, "the end of the faults")
+    job.finish()
+    steps = {step["number"]: step for step in job.jobs[0].said("step")}
+    assert job.faults == ["crash"] * 10 and len(pids(job.jobs[0])) == 1
+    for name, slack in (("threads", 8), ("fds", 16), ("device_bytes", 512 * 2**20)):
+        assert steps[270][name] <= steps[45][name] + slack, name
+
+
+@pytest.mark.parametrize(("layout", "source"), [("ddp", "salvage"), ("fsdp", "snapshot")])
+def test_a_wrapped_model_survives_a_kill_from_memory(node, backend, layout, source):
+    def train(url, faults):
+        options = {"layout": layout, "cuda": backend.cuda, "faults": faults, "url": url}
+        flags = "--nnodes=2", "--local-addr=127.0.0.1"
+        jobs = [meshes.run(node, 1, *flags, env=backend.env(number), **options) for number in range(2)]
+        jobs[1].finish()
+        return jobs[0].finish()
+
+    calm, job = train(node.folder / "calm", []), train(node.url, [fault("kill", 7, rank=1)])
+    assert meshes.restores(job) == [(6, source)]
+    assert job.weights == calm.weights

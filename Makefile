@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test unit soak oldest bench lint dashboard image-test clean
+.PHONY: demo test unit soak oldest versions gpu-test bench lint dashboard image-test clean
 
 demo: $(INSTALLED)
 	$(BIN)/outlast demo
@@ -18,6 +18,13 @@ soak: $(INSTALLED)
 
 oldest: .oldest/.installed
 	.oldest/bin/pytest -n 2 -m '' tests/e2e/test_protect.py tests/e2e/test_loaders.py $(ARGS)
+
+versions:
+	tests/versions.sh $(ARGS)
+
+# It installs nothing, so that it runs on a machine with no network.
+gpu-test:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) tests/run_on_gpu.py $(ARGS)
 
 bench: .peers/.installed
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
@@ -51,4 +58,4 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 clean:
-	rm -rf .venv .oldest .peers .tools build dist *.egg-info
+	rm -rf .venv .oldest .versions .peers .tools build dist *.egg-info

@@ -11,6 +11,7 @@ from rig.isolation import isolate  # noqa: E402
 isolate()
 
 from rig.cluster import Cluster  # noqa: E402
+from rig.gpus import DEVICES  # noqa: E402
 from rig.jobs import Node  # noqa: E402
 from rig.relay import Relay  # noqa: E402
 from rig.servers import Minio  # noqa: E402
@@ -90,6 +91,11 @@ def cluster(request, node, undisturbed):
     yield make
     for each in clusters:
         each.close()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
 
 
 @pytest.fixture

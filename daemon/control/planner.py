@@ -293,6 +293,8 @@ class Planner:
             for each in self.inventory.whole()
             if each.label.phase == phase and self._is_valid(each.label)
         ]
+        # Of two at one step the salvage goes first, because more nodes hold its shards.
+        valid.sort(key=lambda each: each.label.source)
         return max(valid, key=lambda each: _recency(each.label.position), default=None)
 
     def _furthest_live(self, readies: list[Ready]) -> Position | None:

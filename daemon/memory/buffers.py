@@ -96,6 +96,8 @@ class Buffers:
         with self._lock:
             if size > self._free_bytes(source):  # Another node still has what was fetched from it.
                 self._keep(lambda each: each.origin != "fetch" or not each.contents)
+            if size > self._free_bytes(source):  # A new state is worth more than one from before a restart.
+                self._keep(lambda each: each.start >= start or not each.contents)
             if size > (free := self._free_bytes(source)):
                 raise MemoryError(f"it takes {format_size(size)}, and {format_size(max(0, free))} is free")
             self._all += (buffer := Buffer(size, origin, start),)

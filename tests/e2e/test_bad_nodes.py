@@ -108,3 +108,19 @@ def test_only_faults_without_progress_lengthen_the_back_off(saved_step, steps, r
     for step in steps:
         tracker.add("node", step, saved_step)
     assert tracker.repeats == repeats
+
+
+def test_a_node_that_loses_a_gpu_is_shut_out_and_does_not_train_on_its_cpu(cluster):
+    job = cluster(
+        "1:2", "--rdzv-conf=last_call_timeout=60", gpus=1, faults=[fault("kill", 10, rank=None, node=1)]
+    )
+    _, broken = job.add(), job.add()
+    assert "has lost a GPU" in job.wait_for_event("node_shut_out")["message"]
+    job.wait_for_training(1)
+    assert job.events("node_shut_out")[0]["node"] == broken.name
+    job.finish()
+
+
+@pytest.mark.soak
+def test_a_lone_node_that_loses_a_gpu_gives_up(node):
+    assert "torch sees 0, and saw 1" in node.run(ranks=1, gpus=1, faults=[fault("kill", 10)]).error(70)

@@ -14,8 +14,9 @@ def test_a_sound_bucket_passes_and_is_left_as_it_was(minio):
     found = findings(result.out)
     assert result.code == 0 and found.pop("throughput")["found"].startswith("writes ")
     assert found.pop("access")["verdict"] != "failed" and found.pop("/dev/shm")["verdict"] != "failed"
+    assert "between nodes" in found.pop("NCCL")["found"]
     assert {name: each["verdict"] for name, each in found.items()} == dict.fromkeys(
-        ("create-if-absent", "run", "memory", "devices"), "ok"
+        ("create-if-absent", "run", "memory", "recovery", "devices"), "ok"
     )
     assert not minio.fs.find(url)
 

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import re
@@ -99,3 +100,16 @@ def test_closeness_is_measured_against_how_far_training_moved_the_weights():
         return made
 
     assert distance(history(100, 100.1), history(100, 100.15)) == pytest.approx((5e-4, 0.5), rel=0.01)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("layout", ["fsdp", "hsdp", "tp", "zero", "pipeline"])
+def test_each_layout_passes_a_drill_of_the_fallbacks(node, layout):
+    options = {"layout": layout, "steps": 30, "guard": layout in ("zero", "pipeline")}
+    flags = "--nnodes=2", f"--nproc-per-node={1 + (layout == 'hsdp')}", "--start-timeout=5m"
+    faults = "kill-twice,flip-bit,kill-two-nodes,kill-node"
+    job = node.start(
+        [*OUTLAST, "drill", *flags, f"--faults={faults}", SCRIPTS / "meshes.py", json.dumps(options)]
+    )
+    assert "Identical, bit for bit." in job.finish().stdout
+    assert all(name in job.stdout for name in faults.split(",")) and "no snapshot" not in job.stdout

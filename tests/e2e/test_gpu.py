@@ -1,3 +1,5 @@
+"""What `make gpu-test` checks on one rank."""
+
 import os
 
 import pytest
@@ -7,29 +9,52 @@ from torch import nn
 
 from outlast.storage.checkpoint.layout import ShareLayout, Spec, lay_out
 from outlast.storage.checkpoint.slot import new_slot
+from outlast.trainer import Ema
 from outlast.trainer.checkpoint.staging import Staging
+from rig.gpus import needs_gpu
 from rig.jobs import fault, saved_steps
 from rig.trainers import events, make_trainer
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+
+def net(device="cuda"):
+    return nn.Linear(4, 4).to(device)
 
 
-def net():
-    return nn.Linear(4, 4).cuda()
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_faults_change_no_bit_with_overlapped_snapshots(node, undisturbed, ranks):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"NCCL needs {ranks} devices")
-    faults = [fault("kill", 14, rank=ranks - 1), fault("nan", 22), fault("fill_device", 33)]
-    large = {"cuda": True, "ballast": 9 * 2**20}
-    job = node.run(ranks=ranks, workers=1, faults=faults, **large).finish()
-    assert job.faults == ["crash", "nan", "oom"]
+def test_faults_change_no_bit_with_overlapped_snapshots(node, undisturbed, device):
+    out_of_memory = "fill_device" if device == "cuda" else "allocate"
+    faults = [fault("kill", 14), fault("nan", 22), fault(out_of_memory, 33)]
+    faults += [fault("device_assert", 36)] * (device == "cuda")
+    large = {"cuda": device == "cuda", "ballast": 9 * 2**20}
+    job = node.run(ranks=1, workers=1, faults=faults, **large).finish()
+    assert job.faults == ["crash", "nan", "oom", "crash"][: len(faults)]
     assert saved_steps(job.url) == [20, 30, 40]
     assert job.weights == undisturbed(**large).weights
 
 
+def test_bf16_an_ema_and_custom_state_resume_with_the_same_bits(tmp_path, device):
+    def train(url, steps):
+        ema, state = Ema(0.9), {}
+        trainer = make_trainer(
+            tmp_path, url=url, net=lambda: net(device), precision="bf16", ema=ema, state={"s": state}
+        )
+        trainer.after_update(lambda _: state.update(sum=state.get("sum", 0) + trainer.model.weight))
+        trainer.fit(steps)
+        return [*trainer.model.parameters(), *ema._averages.values(), state["sum"]]
+
+    train("resumed", 6)
+    torch.testing.assert_close(train("resumed", 12), train("calm", 12), rtol=0, atol=0)
+
+
+def test_cuda_graphs_change_no_loss(tmp_path, device):
+    how = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    compiled = torch.compile(lambda model, x, y: F.mse_loss(model(x), y), **how)
+    options = {"net": lambda: net(device), "data": {"micro_size": 4, "drop_last": True}}
+    expected = [step.loss for step in make_trainer(tmp_path, url="eager", **options).steps(8)]
+    trainer = make_trainer(tmp_path, loss=lambda model, batch: compiled(model, *batch[:2]), **options)
+    assert [step.loss for step in trainer.steps(8)] == pytest.approx(expected, rel=1e-3)
+
+
+@needs_gpu
 def test_a_micro_batch_that_does_not_fit_the_device_is_split(tmp_path):
     bytes_per_sample = torch.cuda.mem_get_info()[0] // 6
 
@@ -44,6 +69,7 @@ def test_a_micro_batch_that_does_not_fit_the_device_is_split(tmp_path):
     assert [event["micro_size"] for event in events(trainer, "split")] == [4]
 
 
+@needs_gpu
 def test_an_overflow_lowers_the_loss_scale_and_is_no_fault(tmp_path):
     def loss(model, batch):
         output = model(batch[0])
@@ -55,6 +81,7 @@ def test_an_overflow_lowers_the_loss_scale_and_is_no_fault(tmp_path):
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
+@needs_gpu
 def test_a_snapshot_is_pinned_and_does_not_wait_for_the_next_steps_kernels():
     tensor, share = torch.arange(2**22, device="cuda"), ShareLayout()
     lay_out(share, {"t": Spec("I64", 8, (2**22,))}, {}, rank=0, world_size=1)

@@ -11,13 +11,10 @@ from rig.cluster import Cluster
 from rig.jobs import fault
 from rig.nccl import MONITOR_KILLS_AFTER_S
 
-_NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
-_REHEARSED = [pytest.mark.rehearsal, pytest.mark.soak]
 
-
-@pytest.fixture(params=[pytest.param("cuda", marks=_NEEDS_GPU), pytest.param("stand-in", marks=_REHEARSED)])
-def backend(request):
-    cuda, count = request.param == "cuda", torch.cuda.device_count()
+@pytest.fixture
+def backend(device):
+    cuda, count = device == "cuda", torch.cuda.device_count()
 
     def env(number):
         if not cuda:

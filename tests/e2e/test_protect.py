@@ -252,6 +252,17 @@ def test_what_cannot_be_protected_is_refused_by_name_before_training(node, optio
     assert not job.said("pass")
 
 
+@soak
+@pytest.mark.parametrize(
+    "options", [HF | {"fsdp": 2}, LIGHTNING | {"strategy": "fsdp2"}], ids=["Hugging Face", "Lightning"]
+)
+def test_fsdp2_goes_back_to_a_snapshot_in_memory_and_changes_no_bit(node, options):
+    calm = run(node, 2, url=node.folder / "calm", **options)
+    job = run(node, 2, faults=[fault("kill", 8, rank=1), fault("kill", 14)], **options).finish()
+    assert [event["source"] for event in job.events("restored")] == ["snapshot"] * 2
+    assert_same_end(job, calm)
+
+
 def test_protect_warns_of_a_script_that_trains_without_a_trainer(node):
     script = node.folder / "plain.py"
     script.write_text("import torch\ntorch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()\n")

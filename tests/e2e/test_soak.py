@@ -1,13 +1,16 @@
 """The long tests, which `make soak` runs. SOAK_SEEDS picks the seeds, as in `100-120` or `7`."""
 
+import json
 import os
+import random
 import time
 
 import pytest
 
+from outlast.cli.drills.schedule import ADD, FAULTS
 from outlast.storage import open_store
 from rig.chaos import Chaos
-from rig.jobs import OUTLAST, listed, outlast
+from rig.jobs import OUTLAST, SCRIPTS, listed, outlast
 
 pytestmark = pytest.mark.soak
 _first, _, _last = os.environ.get("SOAK_SEEDS", "1-12").partition("-")
@@ -18,6 +21,18 @@ def test_fifty_faults_of_every_kind(cluster, minio, relay, seed):
     chaos = Chaos(cluster, minio, relay, seed)
     chaos.run(faults=50)
     print(f"seed {seed}: {chaos.fired.total()} faults, {dict(chaos.fired)}")
+
+
+@pytest.mark.parametrize("seed", range(int(_first), int(_last or _first) + 1))
+def test_twenty_faults_strike_a_sharded_model(node, seed):
+    layout, draw = ("fsdp", "hsdp", "fsdp_tp", "zero", "pipeline", "tp")[seed % 6], random.Random(seed)
+    # A second NaN before a checkpoint would rightly skip data.
+    faults = ["nan", *draw.choices([each for each in FAULTS if each not in ("nan", ADD)], k=19)]
+    options = {"layout": layout, "steps": 300, "guard": layout in ("zero", "pipeline"), "eager": seed % 2}
+    flags = "--nnodes=2", "--nproc-per-node=2", f"--seed={seed}", f"--faults={','.join(faults)}"
+    job = node.start([*OUTLAST, "drill", *flags, SCRIPTS / "meshes.py", json.dumps(options)])
+    assert job.process.wait(timeout=3000) == 0, job.stdout + job.stderr
+    assert "Identical, bit for bit." in job.stdout
 
 
 def test_a_long_run_stays_small(node, minio, relay):

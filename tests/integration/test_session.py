@@ -50,7 +50,7 @@ class Adapter:
     def __init__(self, framework, url):
         self._framework, link, self.rewinds = framework, link_to(url), []
         parts = {"model": framework.model, "optimizer": framework.optimizer}
-        self._workload = GuardWorkload(parts, None, None, (), link)
+        self._workload = GuardWorkload(parts, None, None, (), None, link)
         self._session = Session(self._workload, link)
 
     def fit(self):

@@ -67,7 +67,7 @@ class Model(nn.Module):
 
     def forward(self, x):
         if self.first:
-            x = self.norm(F.dropout(self.first(x), options.dropout, self.training))
+            x = self.norm(self.first(F.dropout(x, options.dropout, self.training)))
         return self.head(self.down(self.up(x).tanh())).mean(1) if self.head else x
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ...storage.checkpoint.forms import is_dense
-from ...storage.checkpoint.shards import is_sharded
+from ...storage.checkpoint.shards import is_sharded, local_of
 from ..common.tensors import have_same_bits
 
 # A moving average, the usual cause, changes nearly all of a tensor's values.
@@ -18,9 +18,8 @@ _address_of = operator.methodcaller("data_ptr")
 class Samples:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         plain = (torch.Tensor, torch.nn.Parameter)
-        self._tensors = [
-            t for t in tensors if type(t) in plain and is_dense(t) and not is_sharded(t) and t.numel()
-        ]
+        held = [local_of(each) if is_sharded(each) else each for each in tensors]
+        self._tensors = [each for each in held if type(each) in plain and is_dense(each) and each.numel()]
         self._addresses: list[int] = []
 
     def keep(self) -> None:

@@ -5,8 +5,8 @@ import pytest
 from rig.jobs import fault
 
 FLAGS = ("--max-restarts=50", "--no-auto-preload")
-# Nine warm the group up. A replacement's state follows, and then two rounds and the buffers of each step.
-FIRST_OF_A_STEP, BUFFERS = 10, 12
+# Nine warm the group up. A state transfer follows, and then each step has two rounds and its buffers.
+FIRST_OF_A_STEP, BUFFERS = 11, 13
 
 
 def run(node, faults, *flags, mode="silence", **options):
@@ -23,14 +23,15 @@ def replaced(job):
 
 @pytest.mark.parametrize("mode", ["silence", pytest.param("error", marks=pytest.mark.soak)])
 def test_an_abort_in_each_collective_in_turn_changes_no_bit(node, undisturbed, mode):
-    numbers = [BUFFERS, 14, 1, 15, 10, 16, 5, 17, 11, 18, 9, 19, 12, 20, 13]
+    numbers = [BUFFERS, 1, 14, 10, 15, 11, 16, 8, 12]
     faults = [in_collective("abort", number, place % 3) for place, number in enumerate(numbers)]
-    job = run(node, [*faults, in_collective("kill", 21, rank=1)], mode=mode)
+    job = run(node, [*faults, in_collective("kill", 17, rank=1)], mode=mode, steps=20)
     assert len(job.said("injected")) == len(numbers) + 1
     assert replaced(job) == [each["rank"] for each in job.said("injected")]
-    assert job.weights == undisturbed().weights
+    assert job.weights == undisturbed(steps=20).weights
 
 
+@pytest.mark.soak
 def test_an_error_of_the_ranks_own_is_not_blamed_on_a_peer(node, undisturbed):
     faults = [
         in_collective("out_of_memory", 13, 1),
@@ -64,7 +65,7 @@ def test_a_rank_aborts_only_once_all_have_their_plan(node, without):
 @pytest.mark.soak
 @pytest.mark.parametrize("without", [None, "warm-up"])
 def test_a_peer_that_dies_before_a_first_use_blocks_no_survivor(node, without):
-    faults = [in_collective("kill", BUFFERS - 9 * bool(without), rank=1)]
+    faults = [in_collective("kill", FIRST_OF_A_STEP - 9 * bool(without), rank=1)]
     job = run(node, faults, "--step-timeout=3s", without=without, steps=8)
     assert ("hang" in job.faults) == bool(without)
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,12 @@ from rig.trainers import mean_square
 
 class OnDevice(torch.Tensor):
     """Stands for a tensor on a GPU. Like one, it comes out of a checkpoint as a plain tensor."""
+
+
+@pytest.fixture(autouse=True)
+def no_nccl_variables():
+    with mock.patch.dict(os.environ, {k: v for k, v in os.environ.items() if "NCCL_" not in k}, clear=True):
+        yield
 
 
 @pytest.fixture
@@ -105,7 +112,6 @@ def test_each_group_is_made_in_an_environment_that_spares_the_survivors(make, mo
         def __init__(self, *arguments):
             seen.update(os.environ, blocking=arguments[-1].config.blocking)
 
-    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "NCCL" not in k})
     monkeypatch.setattr(nccl, "process_group_class", lambda _: Recorder)
     monkeypatch.setattr(nccl, "_WARM_UP_BYTES", ())
     init()
@@ -120,8 +126,7 @@ def test_each_group_is_made_in_an_environment_that_spares_the_survivors(make, mo
 
 
 @pytest.mark.parametrize(("local_addr", "expected"), [("10.0.0.7", "=eth1"), (None, None)])
-def test_nccl_is_given_the_interface_that_the_user_has_named(monkeypatch, local_addr, expected):
-    monkeypatch.setattr(os, "environ", {})
+def test_nccl_is_given_the_interface_that_the_user_has_named(local_addr, expected):
     environment = _server_environment(SimpleNamespace(ranks=1, pool=Pool(local_addr=local_addr)), "eth1")
     assert environment.get("NCCL_SOCKET_IFNAME") == expected
     assert environment["TORCH_NCCL_ENABLE_MONITORING"] == "0"
@@ -142,7 +147,6 @@ def test_doctor_names_the_transport(tmp_path, monkeypatch, driver, libraries, ve
     (port / "state").write_text("4: ACTIVE" if driver else "1: DOWN")
     (tmp_path / "adapter_0/device").mkdir()
     (tmp_path / "adapter_0/device/driver").symlink_to(f"/drivers/{driver}")
-    monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(transport, "_ADAPTERS", tmp_path)
     monkeypatch.setattr(transport, "_loads", libraries.__contains__)
     finding = transport.nccl_transport()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .objects import contents_of
-from .optimizers import members_of
+from .optimizers import is_sharding, members_of
 from .parts import Stateful
 
 # Not hyperparameters: these select kernels, name things or count progress, and vary between torch releases.
@@ -25,7 +25,7 @@ class Hyperparameters:
         self._group_counts = [len(each.param_groups) for each in members_of(optimizer)]
         numbered = {str(number): state for number, state in enumerate(self._unused)}
         self.first = {
-            "optimizer": ", ".join(type(each).__name__ for each in members_of(optimizer)),
+            "optimizer": ", ".join(map(_kind_of, members_of(optimizer))),
             "groups": _settings(optimizer.param_groups),
             "scheduler": ", ".join(type(each.item).__name__ for each in schedulers) or "none",
             "schedule": _settings(self._unused[0] if len(schedulers) == 1 else numbered),
@@ -71,6 +71,11 @@ class Hyperparameters:
 
 
 _seen: weakref.WeakKeyDictionary[Any, Hyperparameters] = weakref.WeakKeyDictionary()
+
+
+def _kind_of(optimizer: Any) -> str:
+    """A ZeroRedundancyOptimizer is saved as the one inside it."""
+    return type(getattr(optimizer, "optim", optimizer) if is_sharding(optimizer) else optimizer).__name__
 
 
 def _like(old: Any, new: Any) -> Any:

@@ -15,6 +15,7 @@ DEFAULT_STEP_TIMEOUT_S = 300.0
 DEFAULT_START_TIMEOUT_S = 1800.0
 # The most that a gap between two checks adds to a timer, so that a frozen agent does not time others out.
 MAX_COUNTED_GAP_S = 1.0
+_MIN_RESPONSE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,23 @@ class Timeouts:
     open_s: float | None = None
     save_s: float = DEFAULT_SAVE_TIMEOUT_S
     shutdown_s: float = 30
+    # The coordinator drops a node whose link is silent for this long.
     heartbeat_s: float = 10
+
+    @property
+    def response_s(self) -> float:
+        """The wait for what is slower than a link: storage, a probe, a takeover or the coordinator's loop."""
+        return max(_MIN_RESPONSE_S, self.heartbeat_s)
 
     @property
     def beat_s(self) -> float:
         """The interval between the coordinator's heartbeats in storage."""
-        return min(HEARTBEAT_EVERY_S, self.heartbeat_s / 4)
+        return min(HEARTBEAT_EVERY_S, self.response_s / 4)
 
     @property
     def status_s(self) -> float:
         """The interval between status messages, which also show that an agent is alive."""
-        return min(0.5, self.heartbeat_s / 10)
+        return min(0.5, self.response_s / 10)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -89,7 +89,8 @@ def settings_of(options: argparse.Namespace) -> Settings:
         stop_signals=options.signals_to_handle,
         preemption_notice=options.preemption_notice,
         preemption_endpoint=options.preemption_endpoint,
-        monitor_interval_s=min(options.monitor_interval, 1),
+        # The loop also sends status messages and times the links, so it must run several times in a timeout.
+        monitor_interval_s=min(options.monitor_interval, 1, options.heartbeat_timeout / 4),
         master_port=ranks_port(options, pool),
         rendezvous_id=options.rdzv_id,
         role=options.role,

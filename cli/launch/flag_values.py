@@ -11,7 +11,7 @@ from typing import Any
 from ...daemon.settings import MAX_NODES, MAX_RANKS
 from ...ops.quantities import format_size, parse_count, parse_duration, parse_size, parse_switch
 
-MIN_HEARTBEAT_TIMEOUT_S = 1
+MIN_HEARTBEAT_TIMEOUT_S = 0.2
 MIN_MEMORY_BYTES = 64 * 1024**2
 
 
@@ -43,7 +43,7 @@ def node_range(text: str) -> tuple[int, int]:
 
 def heartbeat_timeout(text: str) -> float:
     if (seconds := parse_duration(text)) < MIN_HEARTBEAT_TIMEOUT_S:
-        raise ValueError(f"{text!r} is too short; use {MIN_HEARTBEAT_TIMEOUT_S}s or more")
+        raise ValueError(f"{text!r} is too short; use {MIN_HEARTBEAT_TIMEOUT_S * 1000:g}ms or more")
     return seconds
 
 

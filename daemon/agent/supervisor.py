@@ -53,7 +53,7 @@ class Supervisor:
         self._store, self._health, self._reporter, self._signals = store, health, reporter, signals
         self._join_report = JoinReport(settings, me, node, self.launches)
         self._uploader = Uploader(store, uplink.send_later, reporter.warn)
-        self._reachability = Reachability(settings.timeouts.heartbeat_s)
+        self._reachability = Reachability(settings.timeouts.response_s)
         self._start: p.Start | None = None
         self._next_check = self._next_status = 0.0
 

@@ -20,6 +20,7 @@ from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefull
 from ..net.opening import retry_opening
 from ..net.protocol import End, FromNode, JobStatus, LogEvent, SitOut, ToNode
 from ..settings import Settings
+from .keepalive import start_keepalive
 
 
 class Attached:
@@ -134,6 +135,8 @@ class Uplink:
             found = ours
         self._channel, self._must_write_first, self._is_new = MessageSocket(found, ToNode), False, True
         self._inbox.append(Attached())
+        if not self.coordinator:
+            start_keepalive(self._channel, self._settings.timeouts)
 
     def _receive(self, channel: MessageSocket, now: float) -> None:
         messages = channel.receive()
@@ -147,7 +150,7 @@ class Uplink:
             self._handshakes.ended_term = self.coordinator.term
             self._must_write_first = self.coordinator.cannot_write
             self.coordinator.end_term()
-        elif channel.is_open and channel.silent_s < self._settings.timeouts.heartbeat_s:
+        elif channel.is_open and channel.silent_s < self._settings.timeouts.response_s:
             return
         channel.close()
         self.coordinator, self._channel, self._lost_at = None, None, now

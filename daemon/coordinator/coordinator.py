@@ -71,7 +71,7 @@ class Coordinator:
         self._run_state = run_state = RunState(run, settings.rules, self._recorder.emit)
         self._committer = committer = Committer(run_state, self._events)
         self._maintenance = RunMaintenance(
-            run, committer, run.earlier_progress, timeouts.beat_s, timeouts.heartbeat_s
+            run, committer, run.earlier_progress, timeouts.beat_s, timeouts.response_s
         )
         self._membership = membership = Membership(settings, run_state, own_connection, wake)
         self._effects = EffectRunner(committer, wake)
@@ -86,7 +86,7 @@ class Coordinator:
         )
         self._rounds = Rounds(pool, membership, core, run_state)
         self._fault_handler = FaultHandler(membership, core, self._rounds, run_state)
-        takeover = Takeover(run.earlier, self._me, timeouts.heartbeat_s, wake, now)
+        takeover = Takeover(run.earlier, self._me, timeouts.response_s, wake, now)
         self._lifecycle = NodeLifecycle(
             settings, run_state, membership, core, self._rounds, self._fault_handler, takeover
         )
@@ -136,7 +136,7 @@ class Coordinator:
     def advance(self, now: float) -> None:
         paused_s, self._advanced_at = now - (self._advanced_at or now), now
         try:
-            if self._is_elected and paused_s > self._settings.timeouts.heartbeat_s:
+            if self._is_elected and paused_s > self._settings.timeouts.response_s:
                 # The other nodes have timed this one out, so its view of the job is stale.
                 self._move_term(TermPhase.OVER)
             elif self._failure:
@@ -175,7 +175,7 @@ class Coordinator:
             self._run_state.close(end.exit_code, self._monitor.step, end.reason, has_run)
         self._maintenance.progress, self._reporter.metrics.job = self._monitor.progress, None
         # Write the journal before notifying the other nodes, but within their heartbeat timeout.
-        self._maintenance.close(min(timeout_s, self._settings.timeouts.heartbeat_s / 2))
+        self._maintenance.close(min(timeout_s, self._settings.timeouts.response_s / 2))
         self._recorder.broadcast(self._membership)
         if self.ending:
             self._membership.broadcast(others, end)
@@ -282,7 +282,7 @@ class Coordinator:
 
     def _consider_stepping_down(self, policy: StepDownPolicy, now: float) -> None:
         # Heartbeats stop if this loop gets stuck, so that the other nodes can elect a new coordinator.
-        self._maintenance.beats_until = now + self._settings.timeouts.heartbeat_s
+        self._maintenance.beats_until = now + self._settings.timeouts.response_s
         failing = policy.without_storage(now)
         if any(member.is_own for member in failing):
             self._reporter.warn("this node cannot write to storage while the others can, so it sits out")

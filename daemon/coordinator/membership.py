@@ -8,7 +8,7 @@ from ...ops.quantities import format_duration
 from ..control.run_state import RunState
 from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefully
 from ..net.protocol import FromNode, Join, Peers, ToNode
-from ..settings import Settings
+from ..settings import MAX_COUNTED_GAP_S, Settings
 from . import placement
 from .members import Member
 from .storage_check import StorageCheck
@@ -28,7 +28,7 @@ class Membership:
         self._settings, self._run_state, run = settings, run_state, run_state.run
         # At a fixed address, nodes with folders of their own may train too, so the journal proves nothing.
         known = () if settings.pool.endpoint else run.earlier.nodes
-        self._storage_check = StorageCheck(run.store, known, settings.timeouts.heartbeat_s, wake)
+        self._storage_check = StorageCheck(run.store, known, settings.timeouts.response_s, wake)
         self._own_channel = MessageSocket(own_connection, FromNode)
         # A connection maps to None until its Join is handled, and again after its member is dismissed.
         self._members: dict[MessageSocket, Member | None] = {self._own_channel: None}
@@ -86,12 +86,14 @@ class Membership:
 
     def receive(self, now: float) -> Iterator[tuple[Member, FromNode | Gone]]:
         timeout_s = self._settings.timeouts.heartbeat_s
+        # A pause of the whole machine or its network stack must not count as a node's silence.
+        max_gap_s = min(MAX_COUNTED_GAP_S, timeout_s / 2)
         arrivals = {arrival.channel: arrival for arrival in self._storage_check.poll()}
         self._members |= dict.fromkeys(arrivals)
         for channel in list(self._members):
             arrival = arrivals.get(channel)
             held_back = arrival.messages if arrival else ()
-            for message in (*held_back, *channel.receive()) if channel in self._members else ():
+            for message in (*held_back, *channel.receive(max_gap_s)) if channel in self._members else ():
                 if isinstance(message, Join):
                     yield from self._add_member(
                         channel, message, not arrival or bool(arrival.shares_storage), now

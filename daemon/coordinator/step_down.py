@@ -46,7 +46,7 @@ class StepDownPolicy:
 
     def without_storage(self, now: float) -> list[Member]:
         """Nodes that cannot write while another can, if the rest can train without them."""
-        timeout_s = _HEARTBEATS_WITHOUT_STORAGE * self._settings.timeouts.heartbeat_s
+        timeout_s = _HEARTBEATS_WITHOUT_STORAGE * self._settings.timeouts.response_s
         failing, own = self._snapshots.cannot_write(timeout_s, now), self._membership.own
         if own and self._own_writes_fail(timeout_s, now):
             failing.append(own)
@@ -77,7 +77,7 @@ class StepDownPolicy:
                 and self._storage.own_failures >= failures + _OWN_FAILURES_TO_BE_SURE
             )
         elif now >= self._next_trial:
-            self._next_trial = now + self._settings.timeouts.heartbeat_s
+            self._next_trial = now + self._settings.timeouts.response_s
             self._membership.broadcast(
                 [member for member in self._membership.usable if not member.is_own][:2], TryStorage()
             )

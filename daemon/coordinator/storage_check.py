@@ -14,7 +14,7 @@ from ...ops.background import in_background
 from ...storage.backends.store import StorageError, Store
 from ...storage.run.record import Peer
 from ..net.message_socket import MessageSocket
-from ..net.protocol import FromNode, Join, NodeStatus, ProofWritten, WriteProof
+from ..net.protocol import FromNode, Join, NodeStatus, Ping, ProofWritten, WriteProof
 
 
 @dataclass
@@ -61,7 +61,7 @@ class StorageCheck:
         if isinstance(message, ProofWritten) and (proof := arrival.proof):
             arrival.reading = in_background(lambda: self._read(proof))
             arrival.reading.add_done_callback(lambda _: self._wake())
-        elif isinstance(message, Join) or (arrival.messages and not isinstance(message, NodeStatus)):
+        elif isinstance(message, Join) or (arrival.messages and not isinstance(message, NodeStatus | Ping)):
             arrival.messages.append(message)
 
     def _check(self, arrival: Arrival, peer: Peer) -> bool:

@@ -116,7 +116,7 @@ class FixedDiscovery(LeaderDiscovery):
             )
             if not isinstance(result, HandshakeFailure):
                 return result
-            if waited_s > self._settings.timeouts.heartbeat_s and not has_warned:
+            if waited_s > self._settings.timeouts.response_s and not has_warned:
                 has_warned = True
                 self._warn(f"no coordinator answers at {where} yet; this node keeps trying")
             system.sleep(next(delays))

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,8 @@ CLOSE_TIMEOUT_S = 1.0
 
 
 class MessageSocket:
+    """Any thread may call `send`."""
+
     def __init__(self, connection: socket.socket, incoming: Any, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
@@ -27,7 +30,8 @@ class MessageSocket:
         self.silent_s = 0.0
         self._unframer = Unframer(incoming, max_bytes)
         self._unsent = bytearray()
-        self._polled_at = system.now()
+        self._sending = threading.Lock()
+        self.polled_at = self.sent_at = system.now()
 
     def fileno(self) -> int:
         return self.socket.fileno()
@@ -38,16 +42,17 @@ class MessageSocket:
 
     def send(self, message: msgspec.Struct) -> None:
         if self.is_open:
-            self._unsent += frame(message)
-            self._flush()
+            self.sent_at = system.now()
+            self._flush(frame(message))
 
-    def receive(self) -> list[Any]:
+    def receive(self, max_gap_s: float = MAX_COUNTED_GAP_S) -> list[Any]:
         """Returns the messages that have arrived, including those from before the connection closed."""
         messages: list[Any] = []
         now = system.now()
-        self.silent_s += min(now - self._polled_at, MAX_COUNTED_GAP_S)
-        self._polled_at = now
-        self._flush()
+        self.silent_s += min(now - self.polled_at, max_gap_s)
+        self.polled_at = now
+        if self._unsent:
+            self._flush()
         try:
             while self.is_open and (data := self.socket.recv(1 << 18)):
                 self.silent_s = 0
@@ -64,10 +69,12 @@ class MessageSocket:
 
     def close(self) -> None:
         self.is_open = False
-        self.socket.close()
+        with self._sending:
+            self.socket.close()
 
-    def _flush(self) -> None:
-        with contextlib.suppress(OSError):
+    def _flush(self, more: bytes = b"") -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._unsent += more
             while self._unsent:
                 del self._unsent[: self.socket.send(self._unsent)]
 

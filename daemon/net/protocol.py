@@ -100,6 +100,10 @@ class NodeStatus(Struct, frozen=True, tag=True, kw_only=True):
     unreachable: frozenset[str] = frozenset()
 
 
+class Ping(Struct, frozen=True, tag=True):
+    """The node is alive, and has nothing else to send."""
+
+
 class LogEvent(Struct, frozen=True, tag=True):
     """An event: from a node to be stored, or from the coordinator to be logged."""
 
@@ -220,6 +224,7 @@ FromNode = (
     | UploadFailed
     | StorageWorks
     | NodeStatus
+    | Ping
     | LogEvent
     | End
 )

@@ -18,7 +18,7 @@ from ..net.discovery import LeaderDiscovery
 from ..net.handshake import HandshakeServer
 from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefully
 from ..net.opening import retry_opening
-from ..net.protocol import End, FromNode, JobStatus, LogEvent, SitOut, ToNode
+from ..net.protocol import End, FromNode, JobStatus, LogEvent, SitOut, Successors, ToNode
 from ..settings import Settings
 from .keepalive import start_keepalive
 
@@ -49,6 +49,7 @@ class Uplink:
         self._inbox: collections.deque[ToNode | Attached | Detached] = collections.deque()
         self._outbox: collections.deque[FromNode] = collections.deque()
         self._lost_at: float | None = None
+        self._successors: Successors | None = None
         self._must_write_first = self._is_new = False
         if isinstance(start, Run):
             self._attach(start)
@@ -92,7 +93,10 @@ class Uplink:
 
     def advance(self, now: float, may_search: bool) -> None:
         self._send_queued()
-        for request, outcome in self._handshakes.poll(self.coordinator and self.coordinator.term, now):
+        term = self.coordinator and self.coordinator.term
+        is_searching = bool(self._search) or (may_search and not self._channel)
+        is_standing = is_searching and self._discovery is not None and self._discovery.may_win
+        for request, outcome in self._handshakes.poll(term, is_standing, now):
             assert self.coordinator
             self.coordinator.admit(request, outcome)
         if self.coordinator:
@@ -111,8 +115,8 @@ class Uplink:
                     End(ExitCode(record.exit_code), record.reason),
                 ]
         if self._discovery and may_search and not (self._channel or self._search or self._inbox):
-            discovery, must_write_first = self._discovery, self._must_write_first
-            find = functools.partial(discovery.find, must_write_first)
+            successors, self._successors = self._successors, None
+            find = functools.partial(self._discovery.find, self._must_write_first, successors)
             timeout_s, warn = self._settings.timeouts.open_s, self._reporter.warn
             self._search = in_background(lambda: retry_opening(find, timeout_s, warn))
             self._search.add_done_callback(lambda _: self._wake())
@@ -126,6 +130,7 @@ class Uplink:
 
     def _attach(self, found: Run | socket.socket) -> None:
         if isinstance(found, Run):
+            self._handshakes.ended_term = found.record.term - 1
             ours, theirs = system.socket_pair()
             self.coordinator = Coordinator(
                 self._settings, found, theirs, self._reporter, self._wake, self._lost_at
@@ -141,7 +146,11 @@ class Uplink:
     def _receive(self, channel: MessageSocket, now: float) -> None:
         messages = channel.receive()
         self._inbox.extend(messages)
-        self._must_write_first |= any(isinstance(message, SitOut) for message in messages)
+        for message in messages:
+            if isinstance(message, SitOut):
+                self._must_write_first = True
+            elif isinstance(message, Successors):
+                self._successors, self._handshakes.ended_term = message, message.term
         if self.coordinator:
             if self.coordinator.ending:
                 self._inbox.append(self.coordinator.ending)

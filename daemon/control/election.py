@@ -4,6 +4,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
+from msgspec.structs import replace
+
 from ...storage.backends.store import StorageError, Store
 from ...storage.run.heartbeat import HeartbeatMonitor
 from ...storage.run.journal import Deposed, Journal
@@ -21,6 +23,8 @@ class HandshakeFailure(Enum):
     NOT_COORDINATOR = auto()
     # The connection was refused: nothing listens there, or a firewall rejects it.
     REFUSED = auto()
+    # The node closed the connection with no reply: it is still in an election, or it has just exited.
+    UNDECIDED = auto()
     SILENT = auto()
 
 
@@ -49,6 +53,8 @@ class Election(Generic[Connection]):
         self._monitor = HeartbeatMonitor(store, expiry_s / 2, clock)
         # The coordinator, if its heartbeat is alive but this node cannot reach it.
         self.unreachable_coordinator: Peer | None = None
+        # False while storage fails, or another coordinator is known to be alive.
+        self.may_win = True
         self._has_seen_it_running = False
         self._reached: RunRecord | None = None
 
@@ -58,14 +64,20 @@ class Election(Generic[Connection]):
             check_script(self._store, record, self._rules.script, self._rules.accept_changes)
             self._has_seen_it_running = record.status == "running" and record.job == self._job
 
+    def note_reached(self, coordinator: Peer, term: int) -> None:
+        """Call it after connecting to a coordinator without `poll`."""
+        self._reached = self._reached and replace(self._reached, coordinator=coordinator, term=term)
+
     def poll(self) -> Run | Connection | None:
         """Returns the run if this node has won, a connection to the coordinator, or None to try again."""
         try:
             return self._poll()
         except StorageError:
             self._monitor.skip_gap()
+            self.may_win = False
             # A node that has only lost its connection can reconnect without storage.
             if self._reached and not isinstance(result := self._connect(self._reached), HandshakeFailure):
+                self.may_win = True
                 return result
             raise
 
@@ -77,14 +89,16 @@ class Election(Generic[Connection]):
             self._has_seen_it_running = record.job == self._job
             result = self._connect(record)
             if not isinstance(result, HandshakeFailure):
-                self._reached, self.unreachable_coordinator = record, None
+                self._reached, self.unreachable_coordinator, self.may_win = record, None, True
                 self._monitor.reset()
                 return result
             if not self._may_take_over(record, result):
+                self.may_win = not self.unreachable_coordinator
                 return None
         elif self._has_seen_it_running and record.status in ("finished", "stopped", "failed"):
             raise RunEnded(record)
         check_script(self._store, record, self._rules.script, self._rules.accept_changes)
+        self.may_win = True
         try:
             run = Run.succeed(self._store, journal, record, self._me, self._job)
         except Deposed:

@@ -192,6 +192,8 @@ class Coordinator:
         core, lifecycle = self._core, self._lifecycle
         for member, message in self._membership.receive(now):
             self._receive(member, message, now)
+        if self._is_elected:
+            self._membership.announce_successors()
         if not lifecycle.has_taken_over and self._membership.own:
             lifecycle.take_over(now)
         if core.state.may_plan:
@@ -270,6 +272,8 @@ class Coordinator:
             self._move_term(TermPhase.OVER)
         if not self._core.state.may_act:
             return
+        # Not on each join, since the list and its receivers both grow with the job.
+        self._membership.announce_peers()
         self._lifecycle.release_leaving(now)
         self._lifecycle.deactivate_unreachable(now)
         self._commands.receive(self._maintenance.requests(), self._monitor.step, self._monitor.why_not_save)

@@ -1,17 +1,21 @@
 """The nodes that are connected to the coordinator, and which of them train."""
 
+import itertools
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from ...ops.ipc.framing import frame
 from ...ops.quantities import format_duration
 from ..control.run_state import RunState
 from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefully
-from ..net.protocol import FromNode, Join, Peers, ToNode
+from ..net.protocol import FromNode, Join, Peers, Successors, ToNode
 from ..settings import MAX_COUNTED_GAP_S, Settings
 from . import placement
 from .members import Member
 from .storage_check import StorageCheck
+
+_SUCCESSORS = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Membership:
         self._members: dict[MessageSocket, Member | None] = {self._own_channel: None}
         self._peers_changed = False
         self._announced: list[Member] = []
+        self._successors: Successors | None = None
 
     @property
     def channels(self) -> list[MessageSocket]:
@@ -108,9 +113,19 @@ class Membership:
                 yield from self._remove(
                     channel, f"was silent for {format_duration(timeout_s)} (--heartbeat-timeout)"
                 )
+
+    def announce_peers(self) -> None:
         if self._peers_changed:
-            self._peers_changed = False
-            self.broadcast(self.members, Peers(tuple(member.peer for member in self.members)))
+            self._peers_changed, members = False, self.members
+            self.broadcast(members, Peers(tuple(member.peer for member in members)))
+
+    def announce_successors(self) -> None:
+        """They are the usable nodes that came first, so the list seldom changes."""
+        usable = (each.peer for each in self._members.values() if each and each.is_usable and not each.is_own)
+        peers, record = tuple(itertools.islice(usable, _SUCCESSORS)), self._run_state.run.record
+        if record.coordinator and not (self._successors and self._successors.peers == peers):
+            self._successors = Successors(record.coordinator, record.term, peers)
+            self.broadcast([each for each in self.members if not each.is_own], self._successors)
 
     def dismiss(self, member: Member, last: ToNode) -> None:
         """Removes the member. Its connection stays open until the node has read `last` and closed it."""
@@ -134,8 +149,9 @@ class Membership:
         return newly
 
     def broadcast(self, members: Iterable[Member], message: ToNode) -> None:
+        data = frame(message)
         for member in members:
-            member.send(message)
+            member.channel.send_framed(data)
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> None:
         self._own_channel.close()
@@ -144,11 +160,12 @@ class Membership:
     def _add_member(
         self, channel: MessageSocket, join: Join, shares_storage: bool, now: float
     ) -> Iterator[tuple[Member, Gone]]:
-        for member in self.members:
-            if member.peer.id == join.peer.id:
-                yield from self._remove(member.channel, "lost its connection")
+        for member in [each for each in self._members.values() if each and each.peer.id == join.peer.id]:
+            yield from self._remove(member.channel, "lost its connection")
         self._members[channel] = Member(channel, join, channel is self._own_channel, shares_storage, now)
         self._peers_changed = True
+        if self._successors and channel is not self._own_channel:
+            channel.send(self._successors)
 
     def _remove(self, channel: MessageSocket, why: str) -> Iterator[tuple[Member, Gone]]:
         channel.close()

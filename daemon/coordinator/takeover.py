@@ -3,9 +3,13 @@
 import errno
 from collections.abc import Callable
 
+from ...ops import system
 from ...ops.background import in_background
 from ...storage.run.record import Peer, RunRecord
 from ..net.reachability import failures_to_connect
+
+# Most nodes have rejoined by then, and need no probe.
+_PROBE_AFTER_S = 0.1
 
 
 class Takeover:
@@ -18,8 +22,7 @@ class Takeover:
         self._dead = {
             peer for peer in earlier.nodes if peer != me and (peer == earlier.coordinator or not me.port)
         }
-        others = [peer for peer in earlier.nodes if peer != me and peer not in self._dead]
-        self._probes = in_background(lambda: failures_to_connect(others, timeout_s))
+        self._probes = in_background(lambda: self._probe(me, timeout_s))
         self._probes.add_done_callback(lambda _: wake())
 
     @property
@@ -40,3 +43,8 @@ class Takeover:
         for peer in lost:
             del self._places[peer]
         return lost
+
+    def _probe(self, me: Peer, timeout_s: float) -> dict[Peer, int]:
+        system.sleep(_PROBE_AFTER_S)
+        missing = [peer for peer in self._places.copy() if peer != me and peer not in self._dead]
+        return failures_to_connect(missing, timeout_s)

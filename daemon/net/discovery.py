@@ -1,6 +1,7 @@
 """The two ways to find the coordinator: through the journal, or at a fixed address. Both block."""
 
 import contextlib
+import itertools
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,13 +20,15 @@ from ...storage.run.run import Run
 from ..control.election import Election, HandshakeFailure
 from ..settings import Settings
 from . import addresses
-from .handshake import handshake
-from .protocol import HandshakeRequest
+from .handshake import HOLD_S, handshake
+from .protocol import HandshakeRequest, Successors
 from .reachability import failures_to_connect
 from .traits import digest
 
 _HANDSHAKE_TIMEOUT_S = 1.0
 _FIRST_DELAY_S = 0.02
+# How long a successor has to write the journal, once it may.
+_SUCCESSOR_TIMEOUT_S = 3.0
 
 
 class LeaderDiscovery(ABC):
@@ -37,9 +40,17 @@ class LeaderDiscovery(ABC):
         # Set once this node holds the fixed address.
         self.listener: socket.socket | None = None
 
+    @property
+    def may_win(self) -> bool:
+        """False while the search cannot end in a win, so that no other node waits for this one."""
+        return True
+
     @abstractmethod
-    def find(self, must_write_first: bool) -> Run | socket.socket:
-        """Returns the run if this node is to coordinate, or else a connection to the coordinator."""
+    def find(self, must_write_first: bool, successors: Successors | None) -> Run | socket.socket:
+        """Returns the run if this node is to coordinate, or else a connection to the coordinator.
+
+        `successors` is from the coordinator that this node has just lost.
+        """
 
 
 class JournalDiscovery(LeaderDiscovery):
@@ -48,14 +59,20 @@ class JournalDiscovery(LeaderDiscovery):
     ) -> None:
         super().__init__(settings, store, me, traits, warn)
         self._beat_s = settings.timeouts.beat_s
-        expiry_s = MISSED_BEATS_TO_EXPIRE * self._beat_s
-        self._election = Election(store, me, settings.rules, digest(traits), expiry_s, self._handshake)
+        self._expiry_s = MISSED_BEATS_TO_EXPIRE * self._beat_s
+        self._election = Election(store, me, settings.rules, digest(traits), self._expiry_s, self._handshake)
         self._outsiders = Outsiders(store)
         self._is_outsider, self._next_beat, self._warning = False, 0.0, ""
         probe(store)
         self._election.precheck()
 
-    def find(self, must_write_first: bool) -> Run | socket.socket:
+    @property
+    def may_win(self) -> bool:
+        return self._election.may_win
+
+    def find(self, must_write_first: bool, successors: Successors | None) -> Run | socket.socket:
+        if successors and not must_write_first and (connection := self._follow(successors)):
+            return connection
         delays, self._warning = Backoff(_FIRST_DELAY_S, self._beat_s / 2).delays(), ""
         while True:
             try:
@@ -71,11 +88,40 @@ class JournalDiscovery(LeaderDiscovery):
                 self._warn_once("storage", f"looking for the coordinator: {error}")
             system.sleep(next(delays))
 
+    def _follow(self, successors: Successors) -> socket.socket | None:
+        """Reconnects, or waits for an earlier successor to win, without storage. None to use the journal."""
+        earlier = list(itertools.takewhile(lambda peer: peer != self._me, successors.peers))
+        if not earlier:
+            return None
+        result = self._connect(successors.coordinator, successors.term, _HANDSHAKE_TIMEOUT_S)
+        if not isinstance(result, HandshakeFailure):
+            return result
+        # A silent coordinator is replaced only once its heartbeat in storage has expired.
+        wait_s = _SUCCESSOR_TIMEOUT_S + (self._expiry_s if result is HandshakeFailure.SILENT else 0)
+        for peer in earlier:
+            result = self._await_win(peer, successors.term + 1, system.now() + wait_s)
+            if not isinstance(result, HandshakeFailure):
+                self._election.note_reached(peer, successors.term + 1)
+                return result
+            if result not in (HandshakeFailure.REFUSED, HandshakeFailure.SILENT):
+                break  # It is alive and has not won, so only the journal can tell who has.
+        return None
+
+    def _await_win(self, peer: Peer, term: int, deadline: float) -> socket.socket | HandshakeFailure:
+        timeout_s = HOLD_S + self._settings.monitor_interval_s + _HANDSHAKE_TIMEOUT_S
+        while True:
+            result = self._connect(peer, term, timeout_s)
+            if result is not HandshakeFailure.UNDECIDED or system.now() >= deadline:
+                return result
+            system.sleep(_FIRST_DELAY_S)
+
     def _handshake(self, record: RunRecord) -> socket.socket | HandshakeFailure:
-        peer = record.coordinator
-        assert peer
-        request = HandshakeRequest(self._me.name, peer.id, record.term, self._traits)
-        return handshake((peer.host, peer.port), request, _HANDSHAKE_TIMEOUT_S)
+        assert record.coordinator
+        return self._connect(record.coordinator, record.term, _HANDSHAKE_TIMEOUT_S)
+
+    def _connect(self, peer: Peer, term: int, timeout_s: float) -> socket.socket | HandshakeFailure:
+        request = HandshakeRequest(self._me.name, peer.id, term, self._traits)
+        return handshake((peer.host, peer.port), request, timeout_s)
 
     def _wait_as_outsider(self, coordinator: Peer) -> None:
         address = addresses.format_address(coordinator.host, coordinator.port)
@@ -102,7 +148,7 @@ class JournalDiscovery(LeaderDiscovery):
 class FixedDiscovery(LeaderDiscovery):
     """As in torchrun: the coordinator is on the machine that the command line names."""
 
-    def find(self, must_write_first: bool) -> Run | socket.socket:
+    def find(self, must_write_first: bool, successors: Successors | None) -> Run | socket.socket:
         pool, rules = self._settings.pool, self._settings.rules
         assert pool.endpoint
         started, delays, has_warned = system.now(), Backoff(_FIRST_DELAY_S, 1).delays(), False

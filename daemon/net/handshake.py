@@ -11,6 +11,8 @@ from ..control.run_state import differences, refusal_error
 from .message_socket import MessageSocket
 from .protocol import MAX_HANDSHAKE_BYTES, HandshakeReply, HandshakeRequest
 
+# How long a request for a term that this node may be about to win waits for its reply.
+HOLD_S = 0.5
 _TIMEOUT_S = 5
 _MAX_WAITING = 1024
 
@@ -20,7 +22,7 @@ class HandshakeServer:
         self._node_id, self._traits = node_id, traits
         self._listeners: list[socket.socket] = []
         self._waiting: dict[MessageSocket, tuple[float, HandshakeRequest | None]] = {}
-        # The last term that this node has held and given up.
+        # This node does not hold this term or an earlier one, and never will.
         self.ended_term = 0
         if listener:
             self.listen_on(listener)
@@ -33,8 +35,13 @@ class HandshakeServer:
         listener.setblocking(False)
         self._listeners.append(listener)
 
-    def poll(self, term: int | None, now: float) -> Iterator[tuple[HandshakeRequest, socket.socket | str]]:
-        """Yields each request for `term`, which this node holds, with its connection or why it is refused."""
+    def poll(
+        self, term: int | None, is_standing: bool, now: float
+    ) -> Iterator[tuple[HandshakeRequest, socket.socket | str]]:
+        """Yields each request for `term`, which this node holds, with its connection or why it is refused.
+
+        While this node `is_standing` for election, it closes the other requests, so that they are made again.
+        """
         for listener in self._listeners:
             with contextlib.suppress(OSError):
                 while len(self._waiting) < _MAX_WAITING:
@@ -44,10 +51,13 @@ class HandshakeServer:
         for channel, (since, request) in list(self._waiting.items()):
             request = next(iter(channel.receive()), request)
             self._waiting[channel] = (since, request)
-            # A request for a term that this node has just won waits until its Coordinator exists.
             reply = self._reply_to(request, term) if request and channel.is_open else None
-            if not reply and channel.is_open and now - since < _TIMEOUT_S:
-                continue
+            if not reply and channel.is_open:
+                is_by_name = bool(request and request.coordinator)
+                if now - since < (HOLD_S if is_by_name else _TIMEOUT_S):
+                    continue
+                if is_by_name and not is_standing:
+                    reply = HandshakeReply(is_coordinator=False)
             del self._waiting[channel]
             if reply:
                 channel.send(reply)
@@ -83,7 +93,7 @@ def handshake(
             unframer, replies = Unframer(HandshakeReply, MAX_HANDSHAKE_BYTES), []
             while not replies:
                 if not (data := connection.recv(MAX_HANDSHAKE_BYTES)):
-                    return HandshakeFailure.SILENT
+                    return HandshakeFailure.UNDECIDED
                 replies = list(unframer.feed(data))
             if replies[0].refusal:
                 raise refusal_error(replies[0].refusal.splitlines())
@@ -93,5 +103,7 @@ def handshake(
             return connection
     except (ConnectionRefusedError, ValueError):
         return HandshakeFailure.REFUSED
+    except ConnectionResetError:
+        return HandshakeFailure.UNDECIDED
     except OSError:
         return HandshakeFailure.SILENT

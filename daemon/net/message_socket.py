@@ -42,8 +42,12 @@ class MessageSocket:
 
     def send(self, message: msgspec.Struct) -> None:
         if self.is_open:
+            self.send_framed(frame(message))
+
+    def send_framed(self, data: bytes) -> None:
+        if self.is_open:
             self.sent_at = system.now()
-            self._flush(frame(message))
+            self._flush(data)
 
     def receive(self, max_gap_s: float = MAX_COUNTED_GAP_S) -> list[Any]:
         """Returns the messages that have arrived, including those from before the connection closed."""

@@ -145,6 +145,14 @@ class Peers(Struct, frozen=True, tag=True):
     peers: tuple[Peer, ...]
 
 
+class Successors(Struct, frozen=True, tag=True):
+    """The nodes that stand for election, in this order, if the coordinator of `term` is lost."""
+
+    coordinator: Peer
+    term: int
+    peers: tuple[Peer, ...]
+
+
 class JobStatus(Struct, frozen=True, tag=True, kw_only=True):
     """The job's progress. It also shows the nodes that the coordinator is alive."""
 
@@ -232,6 +240,7 @@ ToNode = (
     WriteProof
     | Welcome
     | Peers
+    | Successors
     | JobStatus
     | Start
     | Replace

@@ -28,6 +28,12 @@ class Agent:
     def is_coordinator(self):
         return bool(self._uplink and self._uplink.coordinator)
 
+    @property
+    def successors(self):
+        """The agents that it expects to stand first, in order."""
+        named = self._uplink._successors.peers
+        return [agent for peer in named for agent in self._job.agents if agent.host.name == peer.name]
+
     def end(self, is_silent=False):
         for rank in () if is_silent else self.node.ranks.values():
             self.node.kill(rank)

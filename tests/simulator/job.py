@@ -45,6 +45,7 @@ class Shape:
     step_s: float = 0.15
     save_every: int = 3
     replaces_nodes: bool = False
+    heartbeat_s: float = HEARTBEAT_TIMEOUT_S
 
 
 class Job:
@@ -69,8 +70,8 @@ class Job:
             rules=Rules(script="train.py", retention=Retention(keep_last=2), max_restarts=100),
             ranks=shape.ranks,
             pool=Pool(min_nodes=shape.min_nodes, max_nodes=shape.max_nodes, last_call_s=0.3),
-            timeouts=Timeouts(heartbeat_s=HEARTBEAT_TIMEOUT_S, shutdown_s=8, open_s=600),
-            monitor_interval_s=0.4,
+            timeouts=Timeouts(heartbeat_s=shape.heartbeat_s, shutdown_s=8, open_s=600),
+            monitor_interval_s=min(0.4, shape.heartbeat_s / 4),
         )
         self.agents, self.operators, self.last_step = [], 0, shape.steps
         # What the next attempts at a step will meet, and the batches that are never finite.

@@ -68,6 +68,8 @@ class SimulatedNode:
         self.job, self.host = job, host
         self.ranks, self.restarts, self.store = {}, 0, ("", 0)
         self.inbox, self._is_woken = collections.deque(), False
+        # The next pass of the agent's loop blocks for this long, as in a stack dump.
+        self.stall_s = 0
         self._slots = [job.new_slot() for _ in range(size)]
 
     @property
@@ -94,6 +96,9 @@ class SimulatedNode:
         self.host.activity.notify()
 
     def poll(self, timeout_s, others):
+        if stall_s := self.stall_s:
+            self.job.scheduler.block(stall_s)
+            self.stall_s = 0
         sockets = [each.socket if isinstance(each, MessageSocket) else each for each in others]
 
         def has_input():

@@ -1,5 +1,7 @@
 """A bucket whose calls take time, fail during an outage, and may take effect although they fail."""
 
+import collections
+
 from outlast.storage import StorageError, Store
 
 
@@ -45,6 +47,8 @@ class RemoteStore(Store):
     def __init__(self, bucket, scheduler, chance):
         self._bucket, self._scheduler, self._chance = bucket, scheduler, chance
         self._disturbances = []
+        # How many each host has made.
+        self.requests = collections.Counter()
         # The next host to write to the journal freezes for this long, just before its request is sent.
         self.freeze_writer_s = 0
 
@@ -76,6 +80,7 @@ class RemoteStore(Store):
 
     def _call(self, call, *arguments):
         scheduler, draw = self._scheduler, self._chance.random
+        self.requests[scheduler.process.root] += 1
         delay_s, fails = 0.01, False
         for host, until, longest_s, failure_rate in self._disturbances:
             if until > scheduler.now and host in (None, scheduler.process.root):

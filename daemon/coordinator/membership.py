@@ -36,6 +36,8 @@ class Membership:
         self._own_channel = MessageSocket(own_connection, FromNode)
         # A connection maps to None until its Join is handled, and again after its member is dismissed.
         self._members: dict[MessageSocket, Member | None] = {self._own_channel: None}
+        # `members`, until a node comes, goes or changes its place.
+        self._sorted: list[Member] | None = None
         self._peers_changed = False
         self._announced: list[Member] = []
         self._successors: Successors | None = None
@@ -47,8 +49,10 @@ class Membership:
     @property
     def members(self) -> list[Member]:
         """The active members in placement order, then the others in order of arrival."""
-        members = filter(None, self._members.values())
-        return sorted(members, key=lambda member: (member.place is None, member.place or 0))
+        if self._sorted is None:
+            members = filter(None, self._members.values())
+            self._sorted = sorted(members, key=lambda member: (member.place is None, member.place or 0))
+        return self._sorted.copy()
 
     @property
     def active(self) -> list[Member]:
@@ -73,7 +77,7 @@ class Membership:
     def place(self, members: list[Member], step: int) -> None:
         places = {member: place for place, member in enumerate(members)}
         for member in self.members:
-            member.place = places.get(member)
+            self.set_place(member, places.get(member))
         self.record_placement()
         if members != self._announced and self._settings.pool.max_nodes > 1:
             self._announced = members
@@ -82,8 +86,11 @@ class Membership:
                 "resized", step, nodes=len(members), world_size=sum(each.size for each in members)
             )
 
+    def set_place(self, member: Member, place: int | None) -> None:
+        member.place, self._sorted = place, None
+
     def deactivate(self, member: Member) -> None:
-        member.place = None
+        self.set_place(member, None)
         self.record_placement()
 
     def record_placement(self) -> None:
@@ -130,7 +137,8 @@ class Membership:
     def dismiss(self, member: Member, last: ToNode) -> None:
         """Removes the member. Its connection stays open until the node has read `last` and closed it."""
         member.send(last)
-        self._members[member.channel], self._peers_changed = None, True
+        self._members[member.channel] = None
+        self._note_change()
         if not member.is_own:
             member.channel.finish_sending()
 
@@ -163,12 +171,15 @@ class Membership:
         for member in [each for each in self._members.values() if each and each.peer.id == join.peer.id]:
             yield from self._remove(member.channel, "lost its connection")
         self._members[channel] = Member(channel, join, channel is self._own_channel, shares_storage, now)
-        self._peers_changed = True
+        self._note_change()
         if self._successors and channel is not self._own_channel:
             channel.send(self._successors)
 
     def _remove(self, channel: MessageSocket, why: str) -> Iterator[tuple[Member, Gone]]:
         channel.close()
         if member := self._members.pop(channel):
-            self._peers_changed = True
+            self._note_change()
             yield member, Gone(why)
+
+    def _note_change(self) -> None:
+        self._peers_changed, self._sorted = True, None

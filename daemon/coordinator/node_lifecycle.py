@@ -46,7 +46,7 @@ class NodeLifecycle:
             return self.refuse(member, error, now)
         member.send(Welcome(self._run_state.run.record.run_id))
         self._rounds.restarts = max(self._rounds.restarts, join.restarts)
-        member.place = self._takeover.place_of(member.peer)
+        self._membership.set_place(member, self._takeover.place_of(member.peer))
         if member.is_active:
             core.planner.take_over_at(join.step)
         if self.has_taken_over:

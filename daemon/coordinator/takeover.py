@@ -35,11 +35,9 @@ class Takeover:
 
     def newly_lost(self, now: float) -> list[Peer]:
         failures = self._probes.result() if self._probes.done() else {}
-        lost = [
-            peer
-            for peer in self._places
-            if peer in self._dead or failures.get(peer) == errno.ECONNREFUSED or now > self._deadline
-        ]
+        gone = self._dead.union(peer for peer, code in failures.items() if code == errno.ECONNREFUSED)
+        late = self._places if now > self._deadline else [peer for peer in gone if peer in self._places]
+        lost = sorted(late, key=self._places.__getitem__)
         for peer in lost:
             del self._places[peer]
         return lost

@@ -161,6 +161,7 @@ MESSAGES = [
     ),
     protocol.Failed(0, messages.Fault(kind="crash", step=1, message="")),
     protocol.Peers((Peer("a", "b", "c", 1),)),
+    protocol.Successors(Peer("a", "b", "c", 1), 1, (Peer("d", "e", "f", 2),)),
     protocol.SendToRank(
         0, messages.Plan(run_id="", term=1, generation=1, world_size=1, position=POSITION, action="train")
     ),

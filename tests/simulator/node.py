@@ -16,6 +16,8 @@ from .scheduler import Process
 
 # A pass of the agent's loop takes time, or one that spins would stop the clock.
 _TICK_S = 0.0005
+# With many connections it takes longer, so that a large job's coordinator reads its messages in batches.
+_SOCKET_S = 0.00002
 
 
 class SimulatedRank(TrackedRank):
@@ -108,6 +110,8 @@ class SimulatedNode:
             self.job.scheduler.block(_TICK_S)
         else:
             self.host.activity.wait_for(has_input, timeout_s)
+        if (pass_s := len(sockets) * _SOCKET_S) > _TICK_S:
+            self.job.scheduler.block(pass_s)
         self._is_woken = False
         while self.inbox:
             rank, message = self.inbox.popleft()

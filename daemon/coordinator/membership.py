@@ -1,18 +1,22 @@
 """The nodes that are connected to the coordinator, and which of them train."""
 
+import itertools
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from ...ops.ipc.framing import frame
 from ...ops.quantities import format_duration
 from ..control.run_state import RunState
 from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefully
-from ..net.protocol import FromNode, Join, Peers, ToNode
-from ..settings import Settings
+from ..net.protocol import FromNode, Join, Peers, Successors, ToNode
+from ..settings import MAX_COUNTED_GAP_S, Settings
 from . import placement
 from .members import Member
 from .storage_check import StorageCheck
 from .world_sizes import WorldSizes
+
+_SUCCESSORS = 3
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,16 @@ class Membership:
         self._settings, self._run_state, run = settings, run_state, run_state.run
         # At a fixed address, nodes with folders of their own may train too, so the journal proves nothing.
         known = () if settings.pool.endpoint else run.earlier.nodes
-        self._storage_check = StorageCheck(run.store, known, settings.timeouts.heartbeat_s, wake)
+        self._storage_check = StorageCheck(run.store, known, settings.timeouts.response_s, wake)
         self._own_channel = MessageSocket(own_connection, FromNode)
         # A connection maps to None until its Join is handled, and again after its member is dismissed.
         self._members: dict[MessageSocket, Member | None] = {self._own_channel: None}
         self.world_sizes = WorldSizes(run_state)
+        # `members`, until a node comes, goes or changes its place.
+        self._sorted: list[Member] | None = None
         self._peers_changed = False
         self._announced: list[Member] = []
+        self._successors: Successors | None = None
 
     @property
     def channels(self) -> list[MessageSocket]:
@@ -44,8 +51,10 @@ class Membership:
     @property
     def members(self) -> list[Member]:
         """The active members in placement order, then the others in order of arrival."""
-        members = filter(None, self._members.values())
-        return sorted(members, key=lambda member: (member.place is None, member.place or 0))
+        if self._sorted is None:
+            members = filter(None, self._members.values())
+            self._sorted = sorted(members, key=lambda member: (member.place is None, member.place or 0))
+        return self._sorted.copy()
 
     @property
     def active(self) -> list[Member]:
@@ -69,7 +78,7 @@ class Membership:
     def place(self, members: list[Member], step: int) -> None:
         places = {member: place for place, member in enumerate(members)}
         for member in self.members:
-            member.place = places.get(member)
+            self.set_place(member, places.get(member))
         self.record_placement()
         if members != self._announced and self._settings.pool.max_nodes > 1:
             self._announced = members
@@ -78,8 +87,11 @@ class Membership:
                 "resized", step, nodes=len(members), world_size=sum(each.size for each in members)
             )
 
+    def set_place(self, member: Member, place: int | None) -> None:
+        member.place, self._sorted = place, None
+
     def deactivate(self, member: Member) -> None:
-        member.place = None
+        self.set_place(member, None)
         self.record_placement()
 
     def record_placement(self) -> None:
@@ -87,12 +99,14 @@ class Membership:
 
     def receive(self, now: float) -> Iterator[tuple[Member, FromNode | Gone]]:
         timeout_s = self._settings.timeouts.heartbeat_s
+        # A pause of the whole machine or its network stack must not count as a node's silence.
+        max_gap_s = min(MAX_COUNTED_GAP_S, timeout_s / 2)
         arrivals = {arrival.channel: arrival for arrival in self._storage_check.poll()}
         self._members |= dict.fromkeys(arrivals)
         for channel in list(self._members):
             arrival = arrivals.get(channel)
             held_back = arrival.messages if arrival else ()
-            for message in (*held_back, *channel.receive()) if channel in self._members else ():
+            for message in (*held_back, *channel.receive(max_gap_s)) if channel in self._members else ():
                 if isinstance(message, Join):
                     yield from self._add_member(
                         channel, message, not arrival or bool(arrival.shares_storage), now
@@ -107,14 +121,25 @@ class Membership:
                 yield from self._remove(
                     channel, f"was silent for {format_duration(timeout_s)} (--heartbeat-timeout)"
                 )
+
+    def announce_peers(self) -> None:
         if self._peers_changed:
-            self._peers_changed = False
-            self.broadcast(self.members, Peers(tuple(member.peer for member in self.members)))
+            self._peers_changed, members = False, self.members
+            self.broadcast(members, Peers(tuple(member.peer for member in members)))
+
+    def announce_successors(self) -> None:
+        """They are the usable nodes that came first, so the list seldom changes."""
+        usable = (each.peer for each in self._members.values() if each and each.is_usable and not each.is_own)
+        peers, record = tuple(itertools.islice(usable, _SUCCESSORS)), self._run_state.run.record
+        if record.coordinator and not (self._successors and self._successors.peers == peers):
+            self._successors = Successors(record.coordinator, record.term, peers)
+            self.broadcast([each for each in self.members if not each.is_own], self._successors)
 
     def dismiss(self, member: Member, last: ToNode) -> None:
         """Removes the member. Its connection stays open until the node has read `last` and closed it."""
         member.send(last)
-        self._members[member.channel], self._peers_changed = None, True
+        self._members[member.channel] = None
+        self._note_change()
         if not member.is_own:
             member.channel.finish_sending()
 
@@ -133,8 +158,9 @@ class Membership:
         return newly
 
     def broadcast(self, members: Iterable[Member], message: ToNode) -> None:
+        data = frame(message)
         for member in members:
-            member.send(message)
+            member.channel.send_framed(data)
 
     def close(self, timeout_s: float = CLOSE_TIMEOUT_S) -> None:
         self._own_channel.close()
@@ -143,14 +169,18 @@ class Membership:
     def _add_member(
         self, channel: MessageSocket, join: Join, shares_storage: bool, now: float
     ) -> Iterator[tuple[Member, Gone]]:
-        for member in self.members:
-            if member.peer.id == join.peer.id:
-                yield from self._remove(member.channel, "lost its connection")
+        for member in [each for each in self._members.values() if each and each.peer.id == join.peer.id]:
+            yield from self._remove(member.channel, "lost its connection")
         self._members[channel] = Member(channel, join, channel is self._own_channel, shares_storage, now)
-        self._peers_changed = True
+        self._note_change()
+        if self._successors and channel is not self._own_channel:
+            channel.send(self._successors)
 
     def _remove(self, channel: MessageSocket, why: str) -> Iterator[tuple[Member, Gone]]:
         channel.close()
         if member := self._members.pop(channel):
-            self._peers_changed = True
+            self._note_change()
             yield member, Gone(why)
+
+    def _note_change(self) -> None:
+        self._peers_changed, self._sorted = True, None

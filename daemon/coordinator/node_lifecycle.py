@@ -48,7 +48,7 @@ class NodeLifecycle:
         self._rounds.restarts = max(self._rounds.restarts, join.restarts)
         if not self._rounds.is_under_way:  # The start may have failed because of a node that is gone now.
             self._membership.world_sizes.forgive()
-        member.place = self._takeover.place_of(member.peer)
+        self._membership.set_place(member, self._takeover.place_of(member.peer))
         if member.is_active:
             core.planner.take_over_at(join.step)
         if self.has_taken_over:

@@ -102,6 +102,10 @@ class NodeStatus(Struct, frozen=True, tag=True, kw_only=True):
     unreachable: frozenset[str] = frozenset()
 
 
+class Ping(Struct, frozen=True, tag=True):
+    """The node is alive, and has nothing else to send."""
+
+
 class LogEvent(Struct, frozen=True, tag=True):
     """An event: from a node to be stored, or from the coordinator to be logged."""
 
@@ -140,6 +144,14 @@ class Welcome(Struct, frozen=True, tag=True):
 
 
 class Peers(Struct, frozen=True, tag=True):
+    peers: tuple[Peer, ...]
+
+
+class Successors(Struct, frozen=True, tag=True):
+    """The nodes that stand for election, in this order, if the coordinator of `term` is lost."""
+
+    coordinator: Peer
+    term: int
     peers: tuple[Peer, ...]
 
 
@@ -222,6 +234,7 @@ FromNode = (
     | UploadFailed
     | StorageWorks
     | NodeStatus
+    | Ping
     | LogEvent
     | End
 )
@@ -229,6 +242,7 @@ ToNode = (
     WriteProof
     | Welcome
     | Peers
+    | Successors
     | JobStatus
     | Start
     | Replace

@@ -17,6 +17,8 @@ from .scheduler import Process
 
 # A pass of the agent's loop takes time, or one that spins would stop the clock.
 _TICK_S = 0.0005
+# With many connections it takes longer, so that a large job's coordinator reads its messages in batches.
+_SOCKET_S = 0.00002
 
 
 class SimulatedRank(TrackedRank):
@@ -70,6 +72,8 @@ class SimulatedNode:
         self.ranks, self.restarts, self.store = {}, 0, ("", 0)
         self.inbox, self._is_woken = collections.deque(), False
         self.memory = SimpleNamespace(held=(), port=0, admit_run=lambda run_id: None)
+        # The next pass of the agent's loop blocks for this long, as in a stack dump.
+        self.stall_s = 0
         self._slots = [job.new_slot() for _ in range(size)]
 
     @property
@@ -96,6 +100,9 @@ class SimulatedNode:
         self.host.activity.notify()
 
     def poll(self, timeout_s, others):
+        if stall_s := self.stall_s:
+            self.job.scheduler.block(stall_s)
+            self.stall_s = 0
         sockets = [each.socket if isinstance(each, MessageSocket) else each for each in others]
 
         def has_input():
@@ -105,6 +112,8 @@ class SimulatedNode:
             self.job.scheduler.block(_TICK_S)
         else:
             self.host.activity.wait_for(has_input, timeout_s)
+        if (pass_s := len(sockets) * _SOCKET_S) > _TICK_S:
+            self.job.scheduler.block(pass_s)
         self._is_woken = False
         while self.inbox:
             rank, message = self.inbox.popleft()

@@ -18,10 +18,10 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 ARG TORCH="torch==2.13.0"
 RUN python3 -m venv --system-site-packages /opt/outlast \
  && { /opt/outlast/bin/python -c "import torch" 2>/dev/null || /opt/outlast/bin/pip install $TORCH; }
-# Such as "tensorboard,wandb".
+# Further extras, such as "tensorboard,wandb".
 ARG EXTRAS=""
 COPY . /source
-RUN /opt/outlast/bin/pip install "/source${EXTRAS:+[$EXTRAS]}"
+RUN /opt/outlast/bin/pip install "/source[gcs,azure${EXTRAS:+,$EXTRAS}]"
 
 FROM base
 COPY --from=build /opt/outlast /opt/outlast

@@ -3,7 +3,8 @@ image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# s3://bucket/prefix, or a folder on a volume that all pods share. Required.
+# s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, or a folder on a volume that all pods
+# share. Required.
 runUrl: ""
 
 # The script's path in the image, or its name in the ConfigMap. Required without scriptSource.
@@ -43,7 +44,7 @@ ttlAfterFinished: ""
 
 # By name. A value is text, or {valueFrom: ...} as in a pod.
 env: {}
-# A Secret whose keys all become variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+# A Secret whose keys all become variables, such as AWS_SECRET_ACCESS_KEY or AZURE_STORAGE_SAS_TOKEN.
 existingSecret: ""
 serviceAccount:
   # If false, name is an existing one.

@@ -1,16 +1,19 @@
+import contextlib
 import functools
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("rig")
 
-from rig.isolation import isolate  # noqa: E402
+from rig.isolation import is_offline, isolate  # noqa: E402
 
 isolate()
 
 from rig.cluster import Cluster  # noqa: E402
+from rig.emulators import Azurite, FakeGcs  # noqa: E402
 from rig.jobs import Node  # noqa: E402
 from rig.relay import Relay  # noqa: E402
 from rig.servers import Minio  # noqa: E402
@@ -25,6 +28,13 @@ settings.register_profile(
     suppress_health_check=HealthCheck,
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """tests/e2e/test_offline.py runs these, in a network namespace."""
+    if not is_offline():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("offline")])
+        items[:] = [item for item in items if not item.get_closest_marker("offline")]
 
 
 @pytest.fixture
@@ -64,6 +74,28 @@ def minio_server(tmp_path_factory):
 def minio(minio_server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", minio_server.endpoint)
     return minio_server
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    with contextlib.closing(FakeGcs()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azure_server(tmp_path_factory):
+    with contextlib.closing(Azurite(tmp_path_factory.mktemp("azurite"))) as server:
+        yield server
+
+
+@pytest.fixture
+def cloud(request, monkeypatch):
+    """The server that the test's parameter names, behind a relay. See `rig.emulators.on`."""
+    server = request.getfixturevalue(f"{request.param}_server")
+    with contextlib.closing(Relay(server.endpoint)) as relay:
+        for name, value in server.settings(relay.endpoint).items():
+            monkeypatch.setenv(name, value)
+        yield SimpleNamespace(name=request.param, server=server, relay=relay, url=server.new_url())
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from ..common.parsing import Parser
 
 def main(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("--step", metavar="N", help="the step of the incident (default: the last incident)")
-    parser.add_argument("url", metavar="URL", help="the run's folder or s3:// prefix")
+    parser.add_argument("url", metavar="URL", help="the run's folder or bucket URL")
     parser.add_argument("script", metavar="SCRIPT", help="the run's script, as it was or with a fix")
     parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER)
     options = parser.parse_args(argv)

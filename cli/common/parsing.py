@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
             metavar="URL",
             nargs="?" if default else None,
             default=default,
-            help=f"the run's folder or s3:// prefix (default: ${RUN_URL_VARIABLE})",
+            help=f"the run's folder or bucket URL (default: ${RUN_URL_VARIABLE})",
         )
         if json_flag:
             self.add_argument("--json", action="store_true", help="print one JSON object a line")

@@ -34,7 +34,7 @@ class Flag:
 
 
 OWN = (
-    Flag("run-url", "URL", str, None, "a folder or s3:// prefix for the run (default: outlast-runs/SCRIPT)"),
+    Flag("run-url", "URL", str, None, "the run's folder or bucket URL (default: outlast-runs/SCRIPT)"),
     Flag("protect", "", parse_switch, "0", "protect the script's Hugging Face or Lightning trainer"),
     Flag("accept-changes", "", parse_switch, "0", "resume although the run's recorded settings differ"),
     Flag("world-size-divides", "N", values.divided, None, "train only on a number of ranks that divides N"),

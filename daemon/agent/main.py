@@ -59,7 +59,7 @@ def run_agent(settings: Settings) -> ExitCode:
         return signals.first is not None
 
     output = Output(settings.output, settings.role, log.terminal, is_stopping)
-    launcher = Launcher(settings, store.url.startswith("s3://"), interface_of(host), reporter.note)
+    launcher = Launcher(settings, type(store).__module__, interface_of(host), reporter.note)
     try:
         node = Node(settings.ranks, launcher, output)
         open_run = functools.partial(_run_or_discovery, settings, store, me, traits, reporter.warn)

@@ -34,17 +34,13 @@ class _ServerLost(Exception):
 
 class Launcher:
     def __init__(
-        self, settings: Settings, uses_s3: bool, interface: str | None, note: Callable[..., None]
+        self, settings: Settings, store_module: str, interface: str | None, note: Callable[..., None]
     ) -> None:
         adopt_orphans()
         self.scratch_dir = tempfile.mkdtemp(prefix="outlast-")
         self.warning = ""
         warm = settings.warm_start and settings.command.kind != "program"
-        preload = (
-            [*_ALWAYS_PRELOADED, *["outlast.storage.backends.s3"] * uses_s3, *settings.preload]
-            if warm
-            else []
-        )
+        preload = [*_ALWAYS_PRELOADED, store_module, *settings.preload] if warm else []
         self._setup = Setup(settings.command, preload, self.scratch_dir, settings.auto_preload)
         self._note = note
         self._load_timeout_s = settings.timeouts.start_s or DEFAULT_START_TIMEOUT_S

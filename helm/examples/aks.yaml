@@ -1,7 +1,7 @@
-# Spot GPUs on AKS, saving to an Azure Files share over NFS. Fill in the words in capitals.
+# Spot GPUs on AKS, saving to Blob Storage through workload identity. Fill in the words in capitals.
 image: REGISTRY/train:1
 script: train.py
-runUrl: /runs/run-1
+runUrl: abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/run-1
 nodes: 4
 gpusPerNode: 1
 resources:
@@ -19,14 +19,7 @@ flags:
   preemption-notice: azure
   save-interval: 2m
 
-# A claim with the access mode ReadWriteMany. The journal needs hard links, which an SMB share lacks.
-volumes:
-  - name: runs
-    persistentVolumeClaim: {claimName: CLAIM}
-volumeMounts:
-  - {name: runs, mountPath: /runs}
-
-# Workload identity, for the script's own data.
+# The identity needs the role Storage Blob Data Contributor on the container.
 serviceAccount:
   annotations:
     azure.workload.identity/client-id: CLIENT_ID

@@ -1,7 +1,7 @@
-# Spot GPUs on GKE, saving to a Filestore volume. Fill in the words in capitals.
+# Spot GPUs on GKE, saving to Cloud Storage through workload identity. Fill in the words in capitals.
 image: REGISTRY/train:1
 script: train.py
-runUrl: /runs/run-1
+runUrl: gs://BUCKET/run-1
 nodes: 4
 gpusPerNode: 1
 resources:
@@ -17,14 +17,7 @@ gracePeriod: 15s
 flags:
   save-interval: 2m
 
-# A claim with the access mode ReadWriteMany, which user 10001 may write to.
-volumes:
-  - name: runs
-    persistentVolumeClaim: {claimName: CLAIM}
-volumeMounts:
-  - {name: runs, mountPath: /runs}
-
-# Workload identity, for the script's own data.
+# The account needs roles/storage.objectUser on the bucket.
 serviceAccount:
   annotations:
     iam.gke.io/gcp-service-account: ACCOUNT@PROJECT.iam.gserviceaccount.com

@@ -16,18 +16,21 @@
 {{- end -}}
 
 {{- $url := trim .runUrl | lower -}}
-{{- if regexMatch "^s3a?://([^/]*[@:]|.*[?])" $url -}}
-{{- fail "runUrl must not hold credentials, a port or a query; use existingSecret and env.AWS_ENDPOINT_URL" -}}
-{{- else if not (regexMatch "^(s3a?://[a-z0-9]|file:///|/)" $url) -}}
-{{- fail "runUrl must be s3://BUCKET/PREFIX, or the absolute path of a folder on a shared volume" -}}
-{{- else if not (hasPrefix "s3" $url) -}}
+{{- $schemes := "^(s3a?|gc?s|az|abfss?)://" -}}
+{{- /* Azure's long form has an @, and no secret. */ -}}
+{{- $url = regexReplaceAll "^((az|abfss?)://[^/@]*)@[a-z0-9]+[.](dfs|blob)[.]core[.]windows[.]net(/|$)" $url "${1}/" -}}
+{{- if regexMatch (print $schemes "([^/]*[@:]|.*[?]|.*(accountkey|sharedaccesssignature)=)") $url -}}
+{{- fail "runUrl must not hold credentials, a port or a query; use existingSecret and env" -}}
+{{- else if not (regexMatch (print $schemes "[a-z0-9]|^file:///|^/") $url) -}}
+{{- fail "runUrl must be s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX, or the absolute path of a folder on a shared volume" -}}
+{{- else if not (regexMatch $schemes $url) -}}
 {{- $folder := print (trim .runUrl | trimPrefix "file://") "/" -}}
 {{- $mounted := false -}}
 {{- range .volumeMounts -}}
 {{- $mounted = or $mounted (hasPrefix (print (trimSuffix "/" (toString .mountPath)) "/") $folder) -}}
 {{- end -}}
 {{- if not $mounted -}}
-{{- fail "runUrl is a folder that would be lost with the pod; put it under one of volumeMounts, or use s3://" -}}
+{{- fail "runUrl is a folder that would be lost with the pod; put it under one of volumeMounts, or use s3://, gs:// or az://" -}}
 {{- end -}}
 {{- end -}}
 

@@ -1,1 +1,1 @@
-"""The `Store` interface, and its implementations for folders and S3."""
+"""The `Store` interface, and its implementations for folders and for the three clouds' object stores."""

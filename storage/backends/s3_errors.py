@@ -2,23 +2,19 @@
 
 import json
 import re
-from enum import Enum, auto
 
 from botocore import exceptions as boto
 
-
-class Kind(Enum):
-    # The server is busy or broken.
-    PASSING = auto()
-    # The body did not arrive as it was sent.
-    GARBLED = auto()
-    NO_ANSWER = auto()
-    # None were found, or they have expired. Their source may be late.
-    NO_CREDENTIALS = auto()
-    WRONG_CREDENTIALS = auto()
-    DENIED = auto()
-    REFUSED = auto()
-
+from .failure import (
+    CREDENTIALS,
+    Failure,
+    KeyState,
+    Kind,
+    Operation,
+    as_clause,
+    explain_outage,
+    kind_of_status,
+)
 
 # The code decides before the status, because many of these come with a 400.
 _CODES = {
@@ -54,8 +50,12 @@ _CODES = {
     Kind.DENIED: ("AccessDenied", "AccessDeniedException", "Unauthorized"),
 }
 _KINDS = {code: kind for kind, codes in _CODES.items() for code in codes}
-_PASSING_STATUSES = (307, 408, 409, 429, 499)
-_NOT_IMPLEMENTED, _FULL = 501, 507
+_KEY_STATES = {
+    "NoSuchKey": KeyState.ABSENT,
+    "PreconditionFailed": KeyState.EXISTS,
+    "InvalidRange": KeyState.EMPTY,
+}
+_CONFLICT = 409
 _FAILED_LOOKUPS = (
     boto.NoCredentialsError,
     boto.CredentialRetrievalError,
@@ -67,27 +67,32 @@ _FAILED_LOOKUPS = (
 # A credentials file can also look like this while it is being rewritten.
 _BAD_SETTINGS = (boto.PartialCredentialsError, boto.ProfileNotFound, boto.ConfigParseError, boto.SSOError)
 _CREDENTIAL_ADVICE = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, AWS_PROFILE, or the node's role."
+_OPERATION_NAMES = {
+    Operation.READ: "GetObject",
+    Operation.WRITE: "PutObject",
+    Operation.LIST: "ListObjectsV2",
+    Operation.DELETE: "DeleteObject",
+}
 _PERMISSIONS = {"ListObjectsV2": "ListBucket"}
 
 
-class Failure:
+class S3Failure(Failure):
     def __init__(self, error: Exception) -> None:
         answer = self._error = _answer_behind(error) or error
         response = answer.response if isinstance(answer, boto.ClientError) else {}
         self._message: str = response.get("Error", {}).get("Message") or ""
         self.code: str = response.get("Error", {}).get("Code") or ""
-        # 0 if there was no answer.
-        self.status: int = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        self.key_state = _KEY_STATES.get(self.code)
+        self.status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         self.kind = self._kind_of_answer() if response else _kind_of(answer)
 
-    def explain(self, bucket: str, operation: str) -> str:
-        """What happened, and on the last line what to do."""
-        error, detail = self._error, " ".join(str(self._error).split()).rstrip(".")
+    def explain(self, bucket: str, operation: Operation) -> str:
+        error, detail = self._error, as_clause(self._error)
         if self.kind is Kind.DENIED:
-            return self._explain_denial(getattr(error, "operation_name", operation))
+            return self._explain_denial(getattr(error, "operation_name", _OPERATION_NAMES[operation]))
         if self.code == "NoSuchBucket":
             return f"the bucket {bucket} does not exist.\nCreate it, or correct the URL."
-        if self.kind in (Kind.NO_CREDENTIALS, Kind.WRONG_CREDENTIALS):
+        if self.kind in CREDENTIALS:
             if self.status:
                 return f"access denied, the credentials were refused ({self.code}).\n{_CREDENTIAL_ADVICE}"
             if isinstance(error, boto.CredentialRetrievalError):
@@ -96,12 +101,10 @@ class Failure:
             return f"no usable credentials ({detail}).\n{_CREDENTIAL_ADVICE}"
         if self.kind is Kind.REFUSED and self.status:
             return f"{detail}.\nCheck the bucket's settings, its region and AWS_ENDPOINT_URL."
-        if self.status:
-            return f"{detail}.\nTry again later. If it lasts, check the store's health."
-        return f"{detail or 'no answer in time'}.\nCheck the network and AWS_ENDPOINT_URL."
+        return explain_outage(detail, self.status, "AWS_ENDPOINT_URL")
 
     def _explain_denial(self, operation: str) -> str:
-        said = " ".join(self._message.split()).rstrip(".")
+        said = as_clause(self._message)
         reason = "" if said.lower() in ("", "access denied") else f": {said}"
         if other := re.search(r"\b(kms|sts):[A-Z]\w+", said):
             advice = f"Grant {other[0]} to this node's role or user."
@@ -115,9 +118,7 @@ class Failure:
         code = self.code.removeprefix("KMS.")
         if code in _KINDS:
             return _KINDS[code]
-        is_broken = self.status >= 500 and self.status not in (_NOT_IMPLEMENTED, _FULL)
-        is_passing = is_broken or self.status in _PASSING_STATUSES or "Throttl" in code
-        return Kind.PASSING if is_passing else Kind.REFUSED
+        return Kind.PASSING if self.status == _CONFLICT or "Throttl" in code else kind_of_status(self.status)
 
 
 def _answer_behind(error: BaseException | None) -> boto.ClientError | None:

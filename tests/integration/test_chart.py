@@ -100,6 +100,15 @@ def test_a_users_text_reaches_the_pod_as_it_was_typed(monkeypatch):
     assert options.shutdown_timeout == pod["spec"]["terminationGracePeriodSeconds"] == 90
 
 
+@pytest.mark.parametrize(
+    "url",
+    ["gs://runs/a", "gcs://runs", "az://runs/a", "abfs://runs/a", "abfss://runs@acct.dfs.core.windows.net"],
+)
+def test_a_buckets_url_needs_no_volume(url):
+    (job,) = rendered(runUrl=url)["Job"]
+    assert as_the_kubelet_would(job, "::1")[1]["OUTLAST_RUN_URL"] == url
+
+
 def test_every_missing_value_is_named_at_once():
     error = template().stderr
     assert all(f"--set {name}=" in error for name in REQUIRED), error
@@ -115,7 +124,9 @@ def test_every_missing_value_is_named_at_once():
         ({"minNodes": 2}, "nodes is less than minNodes"),
         ({"minNodes": 9, "maxNodes": 8, "nodes": 9}, "minNodes is more than maxNodes"),
         ({"maxNodes": 1, "nodes": 2}, "takes no spare"),
-        ({"runUrl": "gs://bucket/run"}, "runUrl must be s3://"),
+        ({"runUrl": "ftp://bucket/run"}, "runUrl must be s3://"),
+        ({"runUrl": "az://runs/a?sig=hush-hush"}, "must not hold credentials"),
+        ({"runUrl": "abfss://runs:hush-hush@acct.dfs.core.windows.net/a"}, "must not hold credentials"),
         ({"runUrl": "s3://key:hush-hush@bucket/run"}, "must not hold credentials"),
         ({"runUrl": "/runs-2/a", "volumeMounts": [{"mountPath": "/runs"}]}, "would be lost with the pod"),
         ({"flags": {"nproc_per_node": 2}}, "use ranksPerNode"),

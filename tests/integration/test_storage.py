@@ -1,5 +1,4 @@
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
@@ -25,14 +24,6 @@ def save(run, step):
     ref = write_manifest(run.store, folder, Position(0, step, 0), Contents(b"null", {}), files)
     run.record = committed(run.record, ref, Retention(keep_last=1), save_every=1)
     run.flush()
-
-
-def test_one_of_several_racing_writers_wins(store):
-    with ThreadPoolExecutor(6) as pool:
-        for number in range(10):
-            won = list(pool.map(store.create, [f"race/{number}"] * 6, [bytes([n]) for n in range(6)]))
-            assert won.count(True) == 1
-            assert store.read(f"race/{number}") == bytes([won.index(True)])
 
 
 def test_a_deposed_writer_commits_and_deletes_nothing(store):
@@ -87,13 +78,6 @@ def test_a_large_file_whose_crc_is_refused_is_sent_signed_instead(minio, relay, 
     store.write("third", data)
     assert [path.rpartition("/")[2] for _, path in relay.requests] == ["first", "second", "second", "third"]
     assert store.read("first") == store.read("second") == store.read("third") == data
-
-
-def test_a_read_is_cut_off_past_its_limit(store):
-    store.write("some", b"0123456789")
-    store.write("empty", b"")
-    assert [store.read("some", limit) for limit in (3, 10, 99)] == [b"0123", b"0123456789", b"0123456789"]
-    assert (store.read("empty"), store.read("absent")) == (b"", None)
 
 
 @pytest.mark.parametrize("changed", [False, True])

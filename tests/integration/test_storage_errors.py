@@ -1,39 +1,25 @@
-"""What one S3 request makes of each kind of error, of new credentials, and of a limit on writes."""
+"""What S3's store makes of refusals, of new credentials, and of a limit on writes."""
 
 import itertools
 import json
 import shlex
-import threading
 
 import pytest
 
 from outlast.cli.checks.store import check_storage
 from outlast.ops.backoff import Backoff
 from outlast.storage import Journal, Run, StorageError, open_store
-from outlast.storage.backends import s3, s3_clients
+from outlast.storage.backends import bucket, clients
 from outlast.storage.run.eventlog import EventLog, append_event, read_events
-from rig.relay import CUT_SHORT, LOST_REPLY, RESET, Answer, OneWriteASecond
+from rig.relay import LOST_REPLY, Answer, OneWriteASecond
 
 LARGE = bytes(range(256)) * 2**12
-PASSING = [
-    Answer(500, "InternalError"),
-    Answer(502),
-    Answer(503, "SlowDown"),
-    Answer(504),
-    Answer(400, "RequestTimeout"),
-    Answer(400, "KMS.ThrottlingException"),
-    Answer(400, "IDPCommunicationError"),
-    Answer(400, "IncompleteBody"),
-    Answer(408),
-    Answer(409, "ConditionalRequestConflict"),
-    Answer(429),
-]
 
 
 @pytest.fixture
 def store(minio, relay, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
-    monkeypatch.setattr(s3, "_BACKOFF", Backoff(0, 0))
+    monkeypatch.setattr(bucket, "_BACKOFF", Backoff(0, 0))
     return open_store(minio.new_url())
 
 
@@ -42,7 +28,7 @@ def key_file(tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
-    monkeypatch.setattr(s3_clients, "_RENEWAL_GAP_S", 0)
+    monkeypatch.setattr(clients, "_RENEWAL_GAP_S", 0)
     return tmp_path / "credentials"
 
 
@@ -50,43 +36,6 @@ def error_of(call, *arguments):
     with pytest.raises(StorageError) as caught:
         call(*arguments)
     return caught.value
-
-
-def test_no_call_fails_for_one_passing_error(store, relay):
-    for number, mishap in enumerate([Answer(400, "RequestTimeout"), RESET, LOST_REPLY]):
-        folder = f"folder-{number}"
-        for call, arguments, expected in [
-            (store.write, (f"{folder}/a", LARGE), None),
-            (store.create, (f"{folder}/b", b"ours"), True),
-            (store.create, (f"{folder}/a", b"too late"), False),
-            (store.create, (f"{folder}/b", b"ours"), False),
-            (store.read, (f"{folder}/a",), LARGE),
-            (store.sizes, (folder,), {f"{folder}/a": len(LARGE), f"{folder}/b": 4}),
-            (store.delete, (f"{folder}/b",), None),
-        ]:
-            fault = relay.inject("", mishap, times=1)
-            assert call(*arguments) == expected and fault.fired, (mishap, call)
-
-
-def test_each_passing_error_is_tried_again(store, relay):
-    for answer in PASSING:
-        fault = relay.inject("", answer, times=1)
-        assert store.read("absent") is None and fault.fired, answer
-
-
-def test_a_body_that_breaks_off_is_read_again(store, relay):
-    store.write("file", LARGE)
-    fault = relay.inject("GET", CUT_SHORT, times=1)
-    assert store.read("file") == LARGE and fault.fired
-
-
-def test_a_passing_error_that_lasts_is_an_outage_and_is_then_reported_at_once(store, relay):
-    store.write("file", b"")
-    for number, mishap in enumerate(PASSING):
-        fault = relay.inject("", mishap)
-        error = error_of(store.write, f"file-{number}", LARGE)
-        assert not error.refused and not error.is_ambiguous, mishap
-        assert fault.fired == (1 if number else 4)
 
 
 def test_a_run_opens_whichever_request_fails(minio, store, relay):
@@ -203,15 +152,6 @@ def test_writes_to_one_key_are_spaced_once_the_store_has_refused_one(store, rela
     for beat in range(3):
         store.write("heartbeat", bytes([beat]))
     assert store.read("heartbeat") == bytes([2]) and len(limit.refused) == 1
-
-
-def test_sixteen_requests_go_out_at_once(store, relay):
-    for number in range(16):
-        store.write(f"folder/{number}", b"")
-    together = threading.Barrier(16, timeout=10)
-    relay.on_request = lambda method, _: together.wait() and None if method == "DELETE" else None
-    store.delete_folder("folder")
-    assert not together.broken and not store.keys("folder")
 
 
 def test_the_doctor_warns_of_a_versioned_bucket(minio, monkeypatch):

@@ -10,7 +10,7 @@ from outlast.daemon.net import opening
 from outlast.ops.backoff import Backoff
 from outlast.ops.errors import GaveUp
 from outlast.storage import Journal, Run, StorageError, open_store
-from outlast.storage.backends import retry, s3
+from outlast.storage.backends import bucket, retry
 from outlast.storage.backends.patient import PatientStore
 from outlast.storage.checkpoint import reader
 from outlast.trainer import load
@@ -27,7 +27,7 @@ OUTAGE = 6
 def url(minio, relay, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
     monkeypatch.setattr("outlast.storage.checkpoint.layout.FILE_BYTES", 2**17)
-    for module in (s3, retry, opening):
+    for module in (bucket, retry, opening):
         monkeypatch.setattr(module, "_BACKOFF", Backoff(0.001, 0.02))
     return minio.new_url()
 

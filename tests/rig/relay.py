@@ -1,6 +1,7 @@
-"""A proxy between one node and MinIO, to see its requests, and to hold back or fail some."""
+"""A proxy between one node and its store, to see its requests, and to hold back or fail some."""
 
 import contextlib
+import json
 import math
 import re
 import socket
@@ -14,16 +15,37 @@ CUT_SHORT = "cut short"
 
 
 class Answer(NamedTuple):
-    """A mishap: this error is the reply, and MinIO never sees the request."""
+    """A mishap: this error is the reply, and the store never sees the request."""
 
     status: int
     code: str = ""
     message: str = "injected"
 
+    def body(self):
+        return self.code and f"<Error><Code>{self.code}</Code><Message>{self.message}</Message></Error>"
+
     def encode(self):
-        body = self.code and f"<Error><Code>{self.code}</Code><Message>{self.message}</Message></Error>"
+        body = self.body()
         head = f"HTTP/1.1 {self.status} Error\r\nContent-Length: {len(body)}\r\nConnection: close"
-        return f"{head}\r\n\r\n{body}".encode()
+        return f"{head}{self.more_headers()}\r\n\r\n{body}".encode()
+
+    def more_headers(self):
+        return ""
+
+
+# aiohttp's error for it quotes the request's whole URL.
+NOT_HTTP = Answer("nonsense")
+
+
+class AzureAnswer(Answer):
+    def more_headers(self):
+        return self.code and f"\r\nContent-Type: application/xml\r\nx-ms-error-code: {self.code}"
+
+
+class GoogleAnswer(Answer):
+    def body(self):
+        error = {"code": self.status, "message": self.message, "errors": [{"reason": self.code}]}
+        return self.code and json.dumps({"error": error})
 
 
 class Slow(NamedTuple):
@@ -126,7 +148,7 @@ def _pass_replies(server, client, mishaps):
             return
         if mishap == CUT_SHORT:
             if is_head:
-                left = data.index(b"\r\n\r\n") + 4 + int(re.search(rb"Content-Length: (\d+)", data)[1])
+                left = data.index(b"\r\n\r\n") + 4 + int(re.search(rb"(?i)Content-Length: (\d+)", data)[1])
             if (left := left - len(data)) == 0:
                 return client.sendall(data[:-1])
         if isinstance(mishap, Slow):

@@ -15,6 +15,9 @@ import s3fs
 from .waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
+_RAISE_LOOPBACK = (
+    "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))"
+)
 
 
 def lacking(message):
@@ -62,6 +65,9 @@ class Minio:
 
     def new_url(self):
         return f"s3://runs/{uuid.uuid4().hex[:8]}/my run"
+
+    def settings(self, endpoint):
+        return {"AWS_ENDPOINT_URL": endpoint}
 
     def new_key(self):
         """Temporary credentials, as the text of an AWS credentials file, and their access key."""
@@ -115,10 +121,11 @@ def as_pid_one():
 def with_unresolvable_hostname():
     # The empty network namespace keeps any look-up of the name on this machine.
     rename = "import socket; socket.sethostname('nowhere.invalid')"
-    raise_loopback = (
-        "import fcntl, socket, struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 1))"
-    )
-    return _in_namespace("-un", shlex.join([sys.executable, "-c", f"{rename}; {raise_loopback}"]))
+    return _in_namespace("-un", shlex.join([sys.executable, "-c", f"{rename}; {_RAISE_LOOPBACK}"]))
+
+
+def with_only_loopback():
+    return _in_namespace("-n", shlex.join([sys.executable, "-c", _RAISE_LOOPBACK]))
 
 
 def _in_namespace(kinds, set_up, *flags):

@@ -1,44 +1,20 @@
-"""The S3 clients of one store. A client looks for credentials only once, so new ones need a new client."""
+"""Makes an s3fs client that sends each request once."""
 
 import functools
-import math
 import os
-import threading
 from typing import Any
 
 import s3fs
 from aiobotocore.session import AioSession
 from botocore.loaders import Loader, create_loader
 
-from ...ops import system
 from .store import STREAMS
 
 # A heartbeat must not queue behind an upload and a prune.
 _CONNECTIONS = 2 * STREAMS + 8
-# A new client is slow to make, and may ask a credential server.
-_RENEWAL_GAP_S = 1
 
 
-class Clients:
-    def __init__(self) -> None:
-        self._made: dict[bool, Any] = {}
-        self._renewed_at = -math.inf
-        self._lock = threading.Lock()
-
-    def get(self, signs_bodies: bool = True) -> Any:
-        with self._lock:
-            if signs_bodies not in self._made:
-                self._made[signs_bodies] = _file_system(signs_bodies)
-            return self._made[signs_bodies]
-
-    def renew(self) -> None:
-        """Later requests look for credentials again. An old client closes once nothing uses it."""
-        with self._lock:
-            if system.now() - self._renewed_at >= _RENEWAL_GAP_S:
-                self._made, self._renewed_at = {}, system.now()
-
-
-def _file_system(signs_bodies: bool) -> Any:
+def new_client(signs_bodies: bool = True) -> Any:
     """The client connects on its first call."""
     fs: Any = s3fs.S3FileSystem(
         use_listings_cache=False,

@@ -38,7 +38,7 @@ gracePeriod: 30s
 lostNodeToleration: 15s
 # How long a new pod waits for storage to answer, or for the Job that it replaces to end.
 openTimeout: 30m
-# How often one pod may be killed unannounced, as by the kernel, before it is no longer replaced.
+# How often one pod may have an error of its own, or be killed unannounced, before it is no longer replaced.
 backoffLimitPerIndex: 20
 ttlAfterFinished: ""
 

@@ -9,18 +9,26 @@ import sys
 from ...daemon.agent.main import run_agent
 from ...daemon.control.run_state import Rules
 from ...daemon.settings import Command, OutputSettings, Settings, Timeouts
-from ...ops.errors import UsageError
+from ...ops.errors import OutlastError, UsageError, format_error
 from ...ops.quantities import parse_duration
 from ...storage.backends.urls import default_url
 from ...storage.run.record import Retention
 from ..common.parsing import Parser
+from ..launch.node_errors import is_node_error
 from ..launch.pool import pool_of, ranks_port
 from ..launch.run_flags import parse_flags
 
 
 def main(parser: Parser, argv: list[str]) -> int:
     options = parse_flags(parser, argv)
-    return run_agent(settings_of(options))
+    settings = settings_of(options)
+    try:
+        return run_agent(settings)
+    except OutlastError as error:
+        if not (options.node_error_code and is_node_error(error, settings)):
+            raise
+        sys.stderr.write(format_error(error))
+        return options.node_error_code
 
 
 def settings_of(options: argparse.Namespace) -> Settings:

@@ -47,6 +47,10 @@ def heartbeat_timeout(text: str) -> float:
     return seconds
 
 
+def exit_code(text: str) -> int:
+    return parse_count(text, 1, 255)
+
+
 def host_name(text: str) -> str:
     if not re.fullmatch(r"[\w.:-]{1,253}", host := text.strip().removeprefix("[").removesuffix("]"), re.A):
         raise ValueError(f"{text!r} is not a host name or an address")

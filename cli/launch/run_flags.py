@@ -48,6 +48,7 @@ OWN = (
     Flag("open-timeout", "TIME", values.wait, None, "wait this long for storage, or for another job to end"),
     Flag("min-gpus", "N", parse_count, "0", "a node that can use fewer fails its device check"),
     Flag("on-bad-device", "WHAT", values.choice("exit", "stay"), "exit", "exit 70, or stay and get no work"),
+    Flag("node-error-code", "N", values.exit_code, None, "exit with N, not 2 or 70, if the job may go on"),
     Flag("save-every", "STEPS", values.positive, None, "save this often, whatever the script says"),
     Flag("save-interval", "TIME", parse_duration, None, "also save when this long has passed"),
     Flag("keep-last", "K", values.positive, str(Retention().keep_last), "keep this many recent checkpoints"),

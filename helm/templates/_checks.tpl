@@ -84,7 +84,7 @@
 {{- $owned := dict
   "run-url" "runUrl" "nnodes" "minNodes and maxNodes" "nproc-per-node" "ranksPerNode"
   "shutdown-timeout" "gracePeriod" "open-timeout" "openTimeout" "metrics-port" "metricsPort"
-  "metrics-host" "" "local-addr" "" "rdzv-id" "" "on-bad-device" "" -}}
+  "metrics-host" "" "local-addr" "" "rdzv-id" "" "on-bad-device" "" "node-error-code" "" -}}
 {{- range $flag, $instead := $owned -}}
 {{- $given := hasKey $.Values.env (print "OUTLAST_" ($flag | upper | replace "-" "_")) -}}
 {{- range keys $.Values.flags -}}

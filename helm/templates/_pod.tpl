@@ -81,7 +81,10 @@ spec:
         - name: NVIDIA_VISIBLE_DEVICES
           value: void
         {{- end }}
-        # Exit 70 would fail the whole Job, and a new pod might get the same GPU.
+        # No rule of the Job names this code, so it only counts toward backoffLimitPerIndex.
+        - name: OUTLAST_NODE_ERROR_CODE
+          value: "69"
+        # A new pod might get the same GPU.
         - name: OUTLAST_ON_BAD_DEVICE
           value: stay
         - name: OUTLAST_LOCAL_ADDR

@@ -28,7 +28,7 @@ def uids(objects):
 
 
 def test_on_a_real_control_plane_it_scales_upgrades_and_handles_each_exit_code(kubernetes):
-    values = {"scriptSource": "print(1)", "backoffLimitPerIndex": 1, "dashboard": {"enabled": True}}
+    values = {"scriptSource": "print(1)", "backoffLimitPerIndex": 2, "dashboard": {"enabled": True}}
     kubernetes.install("run", nodes=2, **values)
     two, (job,) = kubernetes.wait_for_pods("run", 2), kubernetes.get("jobs", "run")
     kubernetes.install("run", nodes=4, **values)
@@ -46,6 +46,7 @@ def test_on_a_real_control_plane_it_scales_upgrades_and_handles_each_exit_code(k
     assert [failures_counted_after(75), failures_counted_after(75)] == [0, 0]
     assert failures_counted_after(137, evicted=True) == 0
     assert failures_counted_after(137) == 1
+    assert failures_counted_after(int(as_the_kubelet_would(job, "::1")[1]["OUTLAST_NODE_ERROR_CODE"])) == 2
 
     kubernetes.install("run", nodes=3, suspend=True, **values)
     kubernetes.wait_for_pods("run", 0)

@@ -8,6 +8,7 @@ import sys
 import threading
 import urllib.parse
 
+import fsspec.config
 import pytest
 
 from outlast.cli.checks.store import check_storage
@@ -205,6 +206,16 @@ def test_the_account_must_be_named_and_be_that_of_the_url(cloud, monkeypatch):
     monkeypatch.delenv(CONNECTION_STRING)
     unnamed = error_of(open_store(cloud.url).read, "file")
     assert unnamed.refused and "AZURE_STORAGE_ACCOUNT_NAME" in str(unnamed)
+
+
+@pytest.mark.offline
+def test_a_node_without_an_azure_identity_does_not_go_on_anonymously(monkeypatch):
+    monkeypatch.delenv(CONNECTION_STRING)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "tests")
+    monkeypatch.setitem(fsspec.config.conf, "abfs", {"account_host": "127.0.0.1:9"})
+    error = error_of(open_store("az://runs/a").read, "file")
+    assert error.refused and error.is_ambiguous
+    assert "no usable credentials: DefaultAzureCredential" in str(error)
 
 
 @on("azure")

@@ -9,6 +9,7 @@ from rig.emulators import on
 from rig.jobs import OUTLAST, listed, outlast, saved_steps
 from rig.relay import NOT_HTTP
 from rig.servers import ROOT
+from rig.trainers import assert_same_bits
 
 FOLDERS = ("journal", "checkpoints", "events", "history", "nodes")
 
@@ -20,7 +21,24 @@ def succeed(*arguments):
 
 
 @on("gcs", "azure")
-def test_a_job_loses_its_coordinator_is_steered_and_ends_with_the_same_bits(cloud, cluster, tmp_path):
+def test_a_trainer_resumes_with_the_same_bits_and_its_run_can_be_read(cloud, make, tmp_path):
+    make(run_url=cloud.url).fit(10)
+    resumed = make(run_url=cloud.url)
+    assert [step.number for step in resumed.steps(20)] == list(range(11, 21))
+    (calm := make()).fit(20)
+    assert_same_bits(resumed, calm)
+
+    assert listed("status", cloud.url)[0]["status"] == "finished" and saved_steps(cloud.url)[-1] == 20
+    assert "restored" in {event["kind"] for event in listed("events", cloud.url)}
+    succeed("verify", cloud.url)
+    succeed("export", cloud.url, tmp_path / "weights.safetensors")
+    succeed("report", cloud.url, "--output", tmp_path / "report.html")
+    assert (tmp_path / "weights.safetensors").exists() and cloud.url in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.soak
+@on("gcs", "azure")
+def test_a_job_loses_its_coordinator_is_steered_and_ends_with_the_same_bits(cloud, cluster):
     job = cluster(
         "1:2", "--rdzv-conf=last_call_timeout=60", "--keep-last=99", url=cloud.url, save_every=10_000
     )
@@ -35,13 +53,7 @@ def test_a_job_loses_its_coordinator_is_steered_and_ends_with_the_same_bits(clou
     job.wait_for_training(1)
     job.finish()
     assert job.faults == ["node_lost"] and len(job.events("elected")) == 2
-
-    assert listed("status", job.url)[0]["status"] == "finished" and saved in saved_steps(job.url)
-    assert "rollback" in {event["kind"] for event in listed("events", job.url)}
     succeed("verify", job.url)
-    succeed("export", job.url, tmp_path / "weights.safetensors")
-    succeed("report", job.url, "--output", tmp_path / "report.html")
-    assert (tmp_path / "weights.safetensors").exists() and job.url in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.soak

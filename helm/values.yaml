@@ -3,7 +3,8 @@ image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# s3://bucket/prefix, or a folder on a volume that all pods share. Required.
+# s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, or a folder on a volume that all pods
+# share. Required.
 runUrl: ""
 
 # The script's path in the image, or its name in the ConfigMap. Required without scriptSource.
@@ -37,13 +38,13 @@ gracePeriod: 30s
 lostNodeToleration: 15s
 # How long a new pod waits for storage to answer, or for the Job that it replaces to end.
 openTimeout: 30m
-# How often one pod may be killed unannounced, as by the kernel, before it is no longer replaced.
+# How often one pod may have an error of its own, or be killed unannounced, before it is no longer replaced.
 backoffLimitPerIndex: 20
 ttlAfterFinished: ""
 
 # By name. A value is text, or {valueFrom: ...} as in a pod.
 env: {}
-# A Secret whose keys all become variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+# A Secret whose keys all become variables, such as AWS_SECRET_ACCESS_KEY or AZURE_STORAGE_SAS_TOKEN.
 existingSecret: ""
 serviceAccount:
   # If false, name is an existing one.

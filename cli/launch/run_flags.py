@@ -34,7 +34,7 @@ class Flag:
 
 
 OWN = (
-    Flag("run-url", "URL", str, None, "a folder or s3:// prefix for the run (default: outlast-runs/SCRIPT)"),
+    Flag("run-url", "URL", str, None, "the run's folder or bucket URL (default: outlast-runs/SCRIPT)"),
     Flag("protect", "", parse_switch, "0", "protect the script's Hugging Face or Lightning trainer"),
     Flag("accept-changes", "", parse_switch, "0", "resume although the run's recorded settings differ"),
     Flag("world-size-divides", "N", values.divided, None, "train only on a number of ranks that divides N"),
@@ -48,6 +48,7 @@ OWN = (
     Flag("open-timeout", "TIME", values.wait, None, "wait this long for storage, or for another job to end"),
     Flag("min-gpus", "N", parse_count, "0", "a node that can use fewer fails its device check"),
     Flag("on-bad-device", "WHAT", values.choice("exit", "stay"), "exit", "exit 70, or stay and get no work"),
+    Flag("node-error-code", "N", values.exit_code, None, "exit with N, not 2 or 70, if the job may go on"),
     Flag("save-every", "STEPS", values.positive, None, "save this often, whatever the script says"),
     Flag("save-interval", "TIME", parse_duration, None, "also save when this long has passed"),
     Flag("keep-last", "K", values.positive, str(Retention().keep_last), "keep this many recent checkpoints"),

@@ -60,7 +60,7 @@ def run_agent(settings: Settings) -> ExitCode:
         return signals.first is not None
 
     output = Output(settings.output, settings.role, log.terminal, is_stopping)
-    launcher = Launcher(settings, store.url.startswith("s3://"), interface_of(host), reporter.note)
+    launcher = Launcher(settings, type(store).__module__, interface_of(host), reporter.note)
     try:
         memory_listener = agent_listener and listen(host, 0, "--local-addr")
         service = MemoryService(memory.room_bytes, settings.snapshot_bytes, memory_listener, reporter.warn)

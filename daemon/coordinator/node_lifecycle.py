@@ -180,7 +180,7 @@ class NodeLifecycle:
         """Nodes that meet at a fixed address may have folders of their own, until a Trainer has to save."""
         error = UsageError(
             f"a Trainer saves from every node, but the run URL of {member.name} is not the coordinator's "
-            "folder.\nGive all nodes one --run-url, on S3 or a shared file system."
+            "folder.\nGive all nodes one --run-url, in a bucket or on a shared file system."
         )
         self.handle_fatal(member, End.of(error), now)
 

@@ -28,7 +28,7 @@ def uids(objects):
 
 
 def test_on_a_real_control_plane_it_scales_upgrades_and_handles_each_exit_code(kubernetes):
-    values = {"scriptSource": "print(1)", "backoffLimitPerIndex": 1, "dashboard": {"enabled": True}}
+    values = {"scriptSource": "print(1)", "backoffLimitPerIndex": 2, "dashboard": {"enabled": True}}
     kubernetes.install("run", nodes=2, **values)
     two, (job,) = kubernetes.wait_for_pods("run", 2), kubernetes.get("jobs", "run")
     kubernetes.install("run", nodes=4, **values)
@@ -46,6 +46,7 @@ def test_on_a_real_control_plane_it_scales_upgrades_and_handles_each_exit_code(k
     assert [failures_counted_after(75), failures_counted_after(75)] == [0, 0]
     assert failures_counted_after(137, evicted=True) == 0
     assert failures_counted_after(137) == 1
+    assert failures_counted_after(int(as_the_kubelet_would(job, "::1")[1]["OUTLAST_NODE_ERROR_CODE"])) == 2
 
     kubernetes.install("run", nodes=3, suspend=True, **values)
     kubernetes.wait_for_pods("run", 0)
@@ -100,6 +101,15 @@ def test_a_users_text_reaches_the_pod_as_it_was_typed(monkeypatch):
     assert options.shutdown_timeout == pod["spec"]["terminationGracePeriodSeconds"] == 90
 
 
+@pytest.mark.parametrize(
+    "url",
+    ["gs://runs/a", "gcs://runs", "az://runs/a", "abfs://runs/a", "abfss://runs@acct.dfs.core.windows.net"],
+)
+def test_a_buckets_url_needs_no_volume(url):
+    (job,) = rendered(runUrl=url)["Job"]
+    assert as_the_kubelet_would(job, "::1")[1]["OUTLAST_RUN_URL"] == url
+
+
 def test_every_missing_value_is_named_at_once():
     error = template().stderr
     assert all(f"--set {name}=" in error for name in REQUIRED), error
@@ -115,7 +125,9 @@ def test_every_missing_value_is_named_at_once():
         ({"minNodes": 2}, "nodes is less than minNodes"),
         ({"minNodes": 9, "maxNodes": 8, "nodes": 9}, "minNodes is more than maxNodes"),
         ({"maxNodes": 1, "nodes": 2}, "takes no spare"),
-        ({"runUrl": "gs://bucket/run"}, "runUrl must be s3://"),
+        ({"runUrl": "ftp://bucket/run"}, "runUrl must be s3://"),
+        ({"runUrl": "az://runs/a?sig=hush-hush"}, "must not hold credentials"),
+        ({"runUrl": "abfss://runs:hush-hush@acct.dfs.core.windows.net/a"}, "must not hold credentials"),
         ({"runUrl": "s3://key:hush-hush@bucket/run"}, "must not hold credentials"),
         ({"runUrl": "/runs-2/a", "volumeMounts": [{"mountPath": "/runs"}]}, "would be lost with the pod"),
         ({"flags": {"nproc_per_node": 2}}, "use ranksPerNode"),

@@ -120,8 +120,9 @@ def _open(url: str | os.PathLike[str], link: Link | None) -> Store:
     store = open_store(url)
     if not link:
         return PatientStore(store, warnings.warn)
-    # All buckets share one endpoint and one set of credentials, which have opened the run.
-    store.is_proven = link.url.startswith("s3://")
+    # The buckets of a cloud share one endpoint and one set of credentials, which have opened the run.
+    scheme, is_bucket, _ = link.url.partition("://")
+    store.is_proven = bool(is_bucket) and store.url.startswith(f"{scheme}://")
     return waiting_for(store, link)
 
 

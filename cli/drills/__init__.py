@@ -1,6 +1,6 @@
 """Runs a script on local agents, once without faults (the calm run) and once with, for `drill` and `demo`."""
 
 from .drill import Drill, Outcome
-from .schedule import FAULTS
+from .schedule import FALLBACK_FAULTS, FAULTS
 
-__all__ = ["FAULTS", "Drill", "Outcome"]
+__all__ = ["FALLBACK_FAULTS", "FAULTS", "Drill", "Outcome"]

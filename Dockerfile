@@ -3,8 +3,8 @@ ARG BASE_IMAGE=nvidia/cuda:13.0.1-base-ubuntu24.04
 
 FROM ${BASE_IMAGE} AS base
 USER root
-# torch.compile needs the compiler. PACKAGES="" leaves it out.
-ARG PACKAGES="g++ python3-dev"
+# torch.compile needs the compiler, and NCCL loads the verbs libraries for InfiniBand and RoCE.
+ARG PACKAGES="g++ python3-dev libibverbs1 ibverbs-providers"
 RUN if ! python3 -c "import ensurepip" 2>/dev/null; then PACKAGES="$PACKAGES python3-venv ca-certificates"; fi \
  && if [ -n "$PACKAGES" ]; then \
       apt-get update \

@@ -10,6 +10,7 @@ from outlast.storage import open_store
 
 from .figures import Figure
 from .jobs import Job
+from .plain_transfers import plain_times
 from .sides import Outlast, Torchrun, new_url
 
 _WORK = {"model": "wide", "gib": 1}
@@ -51,6 +52,8 @@ def transfers(rounds: int) -> Iterator[Figure]:
             restores["Outlast"].append(restore_time(job.finish()))
         with Torchrun("with_dcp.py", task="restore", url=theirs, steps=rounds + 1, **_WORK) as job:
             restores["DCP"].append(restore_time(job.finish()))
+        for times, seconds in zip((restores, saves), plain_times(ours), strict=True):
+            times.setdefault("the same bytes by bare HTTP", []).append(seconds)
     discard(ours, theirs)
     yield Figure("save, to its commit", "s", saves)
     yield Figure("cold restore", "s", restores)

@@ -25,6 +25,7 @@ from outlast.daemon.health.reporter import Reporter
 from outlast.daemon.memory.service import MemoryService
 from outlast.daemon.net.discovery import JournalDiscovery
 from outlast.daemon.net.handshake import HandshakeServer
+from outlast.daemon.net.network import RunNetwork
 from outlast.daemon.settings import Command, Pool, Settings, Timeouts
 from outlast.daemon.workers.fork_protocol import Launch
 from outlast.daemon.workers.node import Node
@@ -117,10 +118,13 @@ def be_agent() -> None:
         1,
         launcher,
         Output(settings.output, "", log.terminal, lambda: False),
-        MemoryService(lambda _: 0, 0, None, print),
+        MemoryService(lambda _: 0, 0, print),
     )
-    discovery = JournalDiscovery(settings, store, me, {}, reporter.warn)
-    uplink = Uplink(settings, HandshakeServer(me.id, {}, handshakes), discovery, reporter, node.wake)
+    network = RunNetwork(store, me, reporter.count_stranger)
+    discovery = JournalDiscovery(settings, store, me, {}, network, reporter.warn)
+    uplink = Uplink(
+        settings, HandshakeServer(me.id, {}, network.guard(handshakes)), discovery, reporter, node.wake
+    )
     health = HealthMonitor(settings.timeouts, node, memory)
     supervisor = Supervisor(settings, me, store, node, uplink, health, reporter, signals)
     stamp("started")

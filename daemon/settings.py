@@ -71,6 +71,8 @@ class Pool:
     # Whether this node is that coordinator. None means that it is if the address is on this machine.
     is_host: bool | None = None
     join_timeout_s: float = 600
+    # What nodes at a fixed address know each other by.
+    secret: bytes = field(default=b"", repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,7 +24,6 @@ new_event = threading.Event
 # Not the global generator, whose draws would change a training script's random numbers.
 uniform = random.SystemRandom().uniform
 
-connect = socket.create_connection
 socket_pair = socket.socketpair
 
 

@@ -40,6 +40,7 @@ build --tag localhost/train "$work/user"
 
 inside sh -c '[ "$(id -u)" = 10001 ] && ! touch /opt/outlast/bin/outlast 2>/dev/null'
 inside python -c 'import importlib.util as u; assert u.find_spec("gcsfs") and u.find_spec("adlfs")'
+inside python -c 'import ctypes; ctypes.CDLL("libibverbs.so.1"), ctypes.CDLL("libmlx5.so.1")'
 inside outlast demo
 inside sh -ec '
   outlast run --metrics-host 127.0.0.1 --metrics-port 0 train.py >/dev/null 2>log &

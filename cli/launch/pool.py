@@ -1,11 +1,13 @@
 """Turns the flags of `outlast run` into the settings by which its nodes find each other."""
 
 import argparse
+from pathlib import Path
 
 from ...daemon.settings import Pool
 from ...ops.errors import UsageError
 
 _TORCHRUNS_PORTS = {"static": 29500, "c10d": 29400}
+_SECRET_BYTES = range(16, 4097)
 
 
 def pool_of(options: argparse.Namespace, ranks: int) -> Pool:
@@ -32,6 +34,7 @@ def pool_of(options: argparse.Namespace, ranks: int) -> Pool:
         endpoint=endpoint,
         is_host=conf.get("is_host", node_rank == 0 if is_static else None),
         join_timeout_s=conf.get("join_timeout", Pool.join_timeout_s),
+        secret=_read_secret(options.secret_file) if options.secret_file and endpoint else b"",
     )
 
 
@@ -55,3 +58,17 @@ def _endpoint(options: argparse.Namespace) -> tuple[str, int] | None:
     if port == 0:
         raise UsageError("the coordinator's port is 0, so the other nodes could not find it.\nName a port.")
     return host, port or _TORCHRUNS_PORTS[options.rdzv_backend]
+
+
+def _read_secret(path: Path) -> bytes:
+    advice = "Make one with `openssl rand -hex 32 > FILE`, and copy it to every node."
+    try:
+        with path.open("rb") as file:
+            content = file.read(_SECRET_BYTES.stop)
+    except OSError as error:
+        raise UsageError(f"cannot read --secret-file {path}: {error.strerror}.\n{advice}") from None
+    if len(content) not in _SECRET_BYTES or len(content.strip()) not in _SECRET_BYTES:
+        raise UsageError(
+            f"--secret-file {path} must hold {_SECRET_BYTES[0]} to {_SECRET_BYTES[-1]} bytes.\n{advice}"
+        )
+    return content.strip()

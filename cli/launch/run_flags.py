@@ -106,6 +106,13 @@ OWN = (
         None,
         f"their port (default: {DEFAULT_PORT}, or any free one)",
     ),
+    Flag(
+        "secret-file",
+        "PATH",
+        values.any_path,
+        None,
+        "without --run-url, only nodes with its content may join",
+    ),
 )
 TORCHRUN = (
     Flag("nproc-per-node", "N", values.rank_count, "1", "ranks on this node: a number, auto, cpu or gpu"),

@@ -24,6 +24,7 @@ from ..memory.service import MemoryService
 from ..net.addresses import format_address, interface_of, own_address
 from ..net.discovery import FixedDiscovery, JournalDiscovery, LeaderDiscovery
 from ..net.handshake import HandshakeServer
+from ..net.network import Network, RunNetwork, SecretNetwork
 from ..net.opening import retry_opening
 from ..net.protocol import End
 from ..net.traits import traits_of
@@ -37,6 +38,7 @@ from .uplink import Uplink
 
 _LAST_WRITES_S = 10
 _OUTPUT_WAIT_S = 0.5
+_WITHDRAWING_S = 0.3
 _EXITING_S = 1.5
 
 
@@ -54,6 +56,7 @@ def run_agent(settings: Settings) -> ExitCode:
     memory = MemoryMonitor(settings.memory_limit_bytes, Cgroup(settings.cgroup_dir))
     reporter = Reporter(me.name, log, memory.limit_bytes, memory.measure)
     reporter.serve(metrics_listener)
+    network = _network(settings, store, me, reporter, warnings.append)
     signals = Signals(settings.stop_signals)
 
     def is_stopping() -> bool:
@@ -62,16 +65,18 @@ def run_agent(settings: Settings) -> ExitCode:
     output = Output(settings.output, settings.role, log.terminal, is_stopping)
     launcher = Launcher(settings, type(store).__module__, interface_of(host), reporter.note)
     try:
-        memory_listener = agent_listener and listen(host, 0, "--local-addr")
-        service = MemoryService(memory.room_bytes, settings.snapshot_bytes, memory_listener, reporter.warn)
+        service = MemoryService(memory.room_bytes, settings.snapshot_bytes, reporter.warn)
+        if network:
+            service.serve_nodes(network, listen(host, 0, "--local-addr"))
         node = Node(settings.ranks, launcher, output, service)
-        open_run = functools.partial(_run_or_discovery, settings, store, me, traits, reporter.warn)
+        open_run = functools.partial(_run_or_discovery, settings, store, me, traits, network, reporter.warn)
         start = retry_opening(open_run, settings.timeouts.open_s, reporter.warn, signals.sleep_or_exit)
     except BaseException:
         launcher.close()
         raise
     signals.wake = node.wake
-    uplink = Uplink(settings, HandshakeServer(me.id, traits, agent_listener), start, reporter, node.wake)
+    handshakes = HandshakeServer(me.id, traits, network and agent_listener and network.guard(agent_listener))
+    uplink = Uplink(settings, handshakes, start, reporter, node.wake)
     health = HealthMonitor(settings.timeouts, node, memory)
     supervisor = Supervisor(settings, me, store, node, uplink, health, reporter, signals)
     reporter.note(
@@ -125,6 +130,8 @@ def run_agent(settings: Settings) -> ExitCode:
         if (kind := ending(end.exit_code, end.reason)[1]) not in reporter.kinds_logged:
             reporter.log(new_event(kind, reporter.job_status.progress.step, node=me.name, reason=end.reason))
         node.close()
+        if network:
+            network.close(min(_WITHDRAWING_S, time_left_s(supervisor, signals)))
         # The end of a script's output is often its result, so only a signal cuts this short.
         waited_enough = _after(_OUTPUT_WAIT_S)
         output.drain(give_up=lambda: is_stopping() and waited_enough())
@@ -133,12 +140,35 @@ def run_agent(settings: Settings) -> ExitCode:
     return end.exit_code
 
 
+def _network(
+    settings: Settings, store: Store, me: Peer, reporter: Reporter, warn: Callable[[str], None]
+) -> Network | None:
+    pool = settings.pool
+    if pool.max_nodes == 1:
+        return None
+    if not pool.endpoint:
+        return RunNetwork(store, me, reporter.count_stranger)
+    if not pool.secret:
+        warn(
+            "whoever can reach this node can join its job. To keep others out, give all nodes one "
+            "--secret-file, or one --run-url"
+        )
+    return SecretNetwork(pool.secret, reporter.count_stranger)
+
+
 def _run_or_discovery(
-    settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
+    settings: Settings,
+    store: Store,
+    me: Peer,
+    traits: dict[str, str],
+    network: Network | None,
+    warn: Callable[[str], None],
 ) -> Run | LeaderDiscovery:
-    if settings.pool.max_nodes == 1:
+    if not network:
         return Run.open(store, settings.rules.script, settings.rules.accept_changes, me)
-    return (FixedDiscovery if settings.pool.endpoint else JournalDiscovery)(settings, store, me, traits, warn)
+    if isinstance(network, RunNetwork):
+        return JournalDiscovery(settings, store, me, traits, network, warn)
+    return FixedDiscovery(settings, store, me, traits, network, warn)
 
 
 def _after(seconds: float) -> Callable[[], bool]:

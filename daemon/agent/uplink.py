@@ -10,15 +10,17 @@ from ...ops import system
 from ...ops.background import in_background
 from ...ops.errors import ExitCode
 from ...storage.run.heartbeat import Progress
+from ...storage.run.record import Peer
 from ...storage.run.run import Run
 from ..control.election import RunEnded
 from ..coordinator.coordinator import Coordinator
 from ..health.reporter import Reporter
+from ..net.connections import TlsListener
 from ..net.discovery import LeaderDiscovery
 from ..net.handshake import HandshakeServer
 from ..net.message_socket import CLOSE_TIMEOUT_S, MessageSocket, close_gracefully
 from ..net.opening import retry_opening
-from ..net.protocol import End, FromNode, JobStatus, LogEvent, SitOut, Successors, ToNode
+from ..net.protocol import End, FromNode, JobStatus, LogEvent, Peers, SitOut, Successors, ToNode
 from ..settings import Settings
 from .keepalive import start_keepalive
 
@@ -50,12 +52,13 @@ class Uplink:
         self._outbox: collections.deque[FromNode] = collections.deque()
         self._lost_at: float | None = None
         self._successors: Successors | None = None
+        self._peers: tuple[Peer, ...] = ()
         self._must_write_first = self._is_new = False
         if isinstance(start, Run):
             self._attach(start)
 
     @property
-    def sources(self) -> list[socket.socket | MessageSocket]:
+    def sources(self) -> list[TlsListener | MessageSocket]:
         return [
             *self._handshakes.sources,
             *filter(None, [self._channel]),
@@ -151,6 +154,10 @@ class Uplink:
                 self._must_write_first = True
             elif isinstance(message, Successors):
                 self._successors, self._handshakes.ended_term = message, message.term
+            elif isinstance(message, Peers):
+                self._peers = message.peers
+            if self._discovery and isinstance(message, Successors | Peers):
+                self._discovery.prepare(self._peers, self._successors)
         if self.coordinator:
             if self.coordinator.ending:
                 self._inbox.append(self.coordinator.ending)

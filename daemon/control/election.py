@@ -26,6 +26,8 @@ class HandshakeFailure(Enum):
     # The node closed the connection with no reply: it is still in an election, or it has just exited.
     UNDECIDED = auto()
     SILENT = auto()
+    # Whoever answers has not proved to be one of the run's agents, so the coordinator may be alive.
+    UNTRUSTED = auto()
 
 
 class RunEnded(Exception):

@@ -3,6 +3,7 @@
 import collections
 import math
 import socket
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from ..net.protocol import JobStatus
 
 _UNHEALTHY_AFTER_S = 60
 _MAX_UNSTORED = 1000
+_STRANGER_WARNING_EVERY_S = 600
 
 
 class Reporter:
@@ -33,6 +35,7 @@ class Reporter:
         self.unstored: collections.deque[Event] = collections.deque(maxlen=_MAX_UNSTORED)
         self.kinds_logged: set[str] = set()
         self._log, self._shown_at = log, math.inf
+        self._counting, self._next_stranger_warning = threading.Lock(), -math.inf
 
     def serve(self, listener: socket.socket) -> None:
         """Answers /metrics, /healthz and /readyz from now on."""
@@ -52,6 +55,14 @@ class Reporter:
 
     def warn(self, message: str) -> None:
         self.note("warning", message=message)
+
+    def count_stranger(self, host: str, why: str) -> None:
+        with self._counting:
+            self._node.refused_connections += 1
+            if time.monotonic() < self._next_stranger_warning:
+                return
+            self._next_stranger_warning = time.monotonic() + _STRANGER_WARNING_EVERY_S
+        self.warn(f"refused a connection from {host}, because {why}. Those that follow soon are only counted")
 
     def log(self, event: Event) -> None:
         node = self._node

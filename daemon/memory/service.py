@@ -12,7 +12,8 @@ from ...ops import system
 from ...ops.background import run_detached
 from ...ops.ipc import framing
 from ...ops.ipc import memory_messages as m
-from ...ops.ipc.messages import Held
+from ...ops.ipc.messages import Address, Held
+from ..net.network import Network
 from .buffers import Buffer, Buffers, Contents, Room
 from .transfers import CopySender, TransferServer, Unavailable, fetch, fetch_index
 
@@ -20,13 +21,12 @@ _ADVICE = "Give the node more memory; `outlast doctor` says how much."
 
 
 class MemoryService:
-    def __init__(
-        self, room: Room, limit_bytes: int | None, listener: socket.socket | None, warn: Callable[[str], None]
-    ) -> None:
-        """Other nodes connect to `listener`. A `limit_bytes` of 0 turns all off, without a warning."""
+    def __init__(self, room: Room, limit_bytes: int | None, warn: Callable[[str], None]) -> None:
+        """A `limit_bytes` of 0 turns all off, without a warning."""
         self.buffers, self.warn = Buffers(room, limit_bytes), warn
-        self.port = listener.getsockname()[1] if listener else 0
-        self._server = listener and TransferServer(listener, self.buffers, self.lacks_room)
+        self.port = 0
+        self._network: Network | None = None
+        self._server: TransferServer | None = None
         self._has_warned = limit_bytes == 0
         self._locks: weakref.WeakValueDictionary[Held, _Lock] = weakref.WeakValueDictionary()
         self._guard = threading.Lock()
@@ -34,6 +34,15 @@ class MemoryService:
     @property
     def held(self) -> tuple[Held, ...]:
         return self.buffers.held
+
+    def serve_nodes(self, network: Network, listener: socket.socket) -> None:
+        guarded = network.guard(listener)
+        self.port, self._network = guarded.port, network
+        self._server = TransferServer(guarded, self.buffers, self.lacks_room)
+
+    def dial(self, address: Address, timeout_s: float) -> socket.socket:
+        assert self._network
+        return self._network.connect(address, timeout_s)
 
     def admit_run(self, run_id: str) -> None:
         if self._server:
@@ -68,7 +77,7 @@ class _RankSession:
     def __init__(self, service: MemoryService, connection: socket.socket) -> None:
         self._service, self._buffers, self._connection = service, service.buffers, connection
         self._reserved: dict[int, Buffer] = {}
-        self._sender = CopySender()
+        self._sender = CopySender(service.dial)
         self._sending = threading.Lock()
         # It holds the lock of a salvage, from its Reserve to its Seal.
         self._salvage = contextlib.ExitStack()
@@ -151,7 +160,7 @@ class _RankSession:
         problem = Unavailable("no node holds it")
         for address in random.sample(request.holders, len(request.holders)):
             try:
-                return fetch_index(address, request.held)
+                return fetch_index(self._service.dial, address, request.held)
             except Unavailable as error:
                 problem = error
         raise problem
@@ -160,7 +169,9 @@ class _RankSession:
         holders, problems = random.sample(request.holders, len(request.holders)), []
         while (found := self._buffers.find(request.held)) or holders:
             try:
-                buffer, contents = found or fetch(holders.pop(), request.held, self._buffers)
+                buffer, contents = found or fetch(
+                    self._service.dial, holders.pop(), request.held, self._buffers
+                )
             except Unavailable as error:
                 problems.append(str(error))
                 continue

@@ -1,6 +1,7 @@
 """Sends shards between agents: a snapshot's copy to the next node, and a fetch after a restart."""
 
 import contextlib
+import select
 import socket
 import time
 from collections.abc import Callable
@@ -12,11 +13,14 @@ from ...ops import system
 from ...ops.ipc import framing
 from ...ops.ipc.memory_messages import Lease, Refused, Sealed
 from ...ops.ipc.messages import Address, Held
+from ..net.connections import TlsListener
 from .buffers import Buffer, Buffers, Contents
 
 # For each read or write, not for a whole shard.
 _SILENCE_S = 10
 _SENT_AT_ONCE = 4 * 1024**2
+
+Dial = Callable[[Address, float], socket.socket]
 
 
 class Shard(Struct, frozen=True, tag=True):
@@ -51,7 +55,8 @@ class Unavailable(Exception):
 class CopySender:
     """One rank's connection to the node that holds its copies."""
 
-    def __init__(self) -> None:
+    def __init__(self, dial: Dial) -> None:
+        self._dial = dial
         self._connection: tuple[Address, socket.socket] | None = None
 
     def send(self, address: Address, buffer: Buffer, contents: Contents, lease: Lease) -> float:
@@ -59,7 +64,7 @@ class CopySender:
         try:
             if not self._connection or self._connection[0] != address:
                 self.close()
-                self._connection = address, _connect(address)
+                self._connection = address, _connect(self._dial, address)
             connection = self._connection[1]
             framing.send(connection, Put(_shard_of(buffer, contents), lease))
             if isinstance(reply := framing.receive(connection, Proceed | Refused)[0], Proceed):
@@ -77,20 +82,20 @@ class CopySender:
         self._connection = None
 
 
-def fetch_index(address: Address, held: Held) -> bytes:
+def fetch_index(dial: Dial, address: Address, held: Held) -> bytes:
     """Raises Unavailable."""
     try:
-        with _connect(address) as connection:
+        with _connect(dial, address) as connection:
             return _ask(connection, Get(held, index_only=True)).index
     except (OSError, ValueError) as error:
         raise Unavailable(f"{address[0]} does not answer: {error}") from None
 
 
-def fetch(address: Address, held: Held, buffers: Buffers) -> tuple[Buffer, Contents]:
+def fetch(dial: Dial, address: Address, held: Held, buffers: Buffers) -> tuple[Buffer, Contents]:
     """Raises Unavailable or MemoryError. The caller checks the shard."""
     buffer = None
     try:
-        with _connect(address) as connection:
+        with _connect(dial, address) as connection:
             shard = _ask(connection, Get(held, index_only=False))
             buffer = buffers.add(shard.size, "fetch", (0, 0), "salvage")
             framing.receive_into(connection, buffer.data)
@@ -102,18 +107,16 @@ def fetch(address: Address, held: Held, buffers: Buffers) -> tuple[Buffer, Conte
 
 
 class TransferServer:
-    def __init__(self, listener: socket.socket, buffers: Buffers, lacks_room: Callable[[str], None]) -> None:
+    def __init__(self, listener: TlsListener, buffers: Buffers, lacks_room: Callable[[str], None]) -> None:
         self.run_id = ""
         self._listener, self._buffers, self._lacks_room = listener, buffers, lacks_room
         system.start_thread(self._accept)
 
     def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
-            try:
-                connection = self._listener.accept()[0]
-            except OSError:
-                time.sleep(0.1)  # The process may be out of file descriptors for a moment.
-                continue
+        poller = select.poll()
+        poller.register(self._listener, select.POLLIN)
+        while poller.poll():
+            connection = self._listener.accept()[0]
             system.start_thread(lambda connection=connection: self._serve(connection))
 
     def _serve(self, connection: socket.socket) -> None:
@@ -161,13 +164,12 @@ class TransferServer:
         framing.send(connection, Sealed(time.thread_time() - started))
 
 
-def _connect(address: Address) -> socket.socket:
-    return _tune(socket.create_connection(address, _SILENCE_S))
+def _connect(dial: Dial, address: Address) -> socket.socket:
+    return _tune(dial(address, _SILENCE_S))
 
 
 def _tune(connection: socket.socket) -> socket.socket:
     connection.settimeout(_SILENCE_S)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return connection
 

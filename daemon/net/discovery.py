@@ -4,11 +4,11 @@ import contextlib
 import itertools
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...ops import system
 from ...ops.backoff import Backoff
-from ...ops.errors import OutlastError, UsageError
+from ...ops.errors import OutlastError, RunInUse, UsageError
 from ...ops.quantities import format_duration
 from ...ops.telemetry.endpoints import listen
 from ...storage.backends.probe import probe
@@ -20,7 +20,9 @@ from ...storage.run.run import Run
 from ..control.election import Election, HandshakeFailure
 from ..settings import Settings
 from . import addresses
+from .connections import NotAdmitted, TlsListener, WithoutTls
 from .handshake import HOLD_S, handshake
+from .network import Network, RunNetwork
 from .protocol import HandshakeRequest, Successors
 from .reachability import failures_to_connect
 from .traits import digest
@@ -29,21 +31,34 @@ _HANDSHAKE_TIMEOUT_S = 1.0
 _FIRST_DELAY_S = 0.02
 # How long a successor has to write the journal, once it may.
 _SUCCESSOR_TIMEOUT_S = 3.0
+_UPGRADE = (
+    "runs an older release of Outlast, which has no TLS.\n"
+    "Stop all of the job's nodes, and start them with this release. The run goes on from its checkpoint."
+)
 
 
 class LeaderDiscovery(ABC):
     def __init__(
-        self, settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
+        self,
+        settings: Settings,
+        store: Store,
+        me: Peer,
+        traits: dict[str, str],
+        network: Network,
+        warn: Callable[[str], None],
     ) -> None:
         self._settings, self._store, self._me, self._traits = settings, store, me, traits
-        self._warn = warn
+        self._network, self._warn = network, warn
         # Set once this node holds the fixed address.
-        self.listener: socket.socket | None = None
+        self.listener: TlsListener | None = None
 
     @property
     def may_win(self) -> bool:
         """False while the search cannot end in a win, so that no other node waits for this one."""
         return True
+
+    def prepare(self, peers: Sequence[Peer], successors: Successors | None) -> None:  # noqa: B027
+        """Call it when the job's nodes have changed."""
 
     @abstractmethod
     def find(self, must_write_first: bool, successors: Successors | None) -> Run | socket.socket:
@@ -55,9 +70,16 @@ class LeaderDiscovery(ABC):
 
 class JournalDiscovery(LeaderDiscovery):
     def __init__(
-        self, settings: Settings, store: Store, me: Peer, traits: dict[str, str], warn: Callable[[str], None]
+        self,
+        settings: Settings,
+        store: Store,
+        me: Peer,
+        traits: dict[str, str],
+        network: RunNetwork,
+        warn: Callable[[str], None],
     ) -> None:
-        super().__init__(settings, store, me, traits, warn)
+        super().__init__(settings, store, me, traits, network, warn)
+        self._run_network = network
         self._beat_s = settings.timeouts.beat_s
         self._expiry_s = MISSED_BEATS_TO_EXPIRE * self._beat_s
         self._election = Election(store, me, settings.rules, digest(traits), self._expiry_s, self._handshake)
@@ -65,10 +87,14 @@ class JournalDiscovery(LeaderDiscovery):
         self._is_outsider, self._next_beat, self._warning = False, 0.0, ""
         probe(store)
         self._election.precheck()
+        network.publish()
 
     @property
     def may_win(self) -> bool:
         return self._election.may_win
+
+    def prepare(self, peers: Sequence[Peer], successors: Successors | None) -> None:
+        self._run_network.expect(peers, successors)
 
     def find(self, must_write_first: bool, successors: Successors | None) -> Run | socket.socket:
         if successors and not must_write_first and (connection := self._follow(successors)):
@@ -121,7 +147,26 @@ class JournalDiscovery(LeaderDiscovery):
 
     def _connect(self, peer: Peer, term: int, timeout_s: float) -> socket.socket | HandshakeFailure:
         request = HandshakeRequest(self._me.name, peer.id, term, self._traits)
-        return handshake((peer.host, peer.port), request, timeout_s)
+        try:
+            return handshake(self._network, (peer.host, peer.port), request, timeout_s)
+        except (NotAdmitted, WithoutTls) as refusal:
+            with contextlib.suppress(StorageError):
+                self._handle_refusal(peer, refusal)
+            return HandshakeFailure.UNTRUSTED
+
+    def _handle_refusal(self, peer: Peer, refusal: NotAdmitted | WithoutTls) -> None:
+        network, url = self._run_network, self._store.url
+        if isinstance(refusal, WithoutTls):
+            # Anyone could send that answer, so it counts only for an agent that has no certificate.
+            if not network.has_published(peer.id):
+                raise RunInUse(f"the run's coordinator, {peer.name}, {_UPGRADE}")
+        elif network.has_published(self._me.id):
+            raise RunInUse(
+                f"{url} is a copy of a run that is still training: its node {peer.name} does not see what "
+                "this one writes.\nTo make the copy a run of its own, run `outlast stop` on the copy first."
+            )
+        else:
+            network.publish()
 
     def _wait_as_outsider(self, coordinator: Peer) -> None:
         address = addresses.format_address(coordinator.host, coordinator.port)
@@ -157,12 +202,16 @@ class FixedDiscovery(LeaderDiscovery):
             self.listener = self.listener or self._try_to_listen(*pool.endpoint)
             if self.listener:
                 return Run.open(self._store, rules.script, rules.accept_changes, self._me)
-            result = handshake(
-                pool.endpoint, HandshakeRequest(self._me.name, "", 0, self._traits), _HANDSHAKE_TIMEOUT_S
-            )
+            result = self._connect(pool.endpoint)
             if not isinstance(result, HandshakeFailure):
                 return result
-            if waited_s > self._settings.timeouts.response_s and not has_warned:
+            if result is HandshakeFailure.UNTRUSTED and not has_warned:
+                has_warned = True
+                self._warn(
+                    f"whoever answers at {where} has another --secret-file, or is no agent of this release; "
+                    "this node keeps trying"
+                )
+            elif waited_s > self._settings.timeouts.response_s and not has_warned:
                 has_warned = True
                 self._warn(f"no coordinator answers at {where} yet; this node keeps trying")
             system.sleep(next(delays))
@@ -171,7 +220,16 @@ class FixedDiscovery(LeaderDiscovery):
             "Start `outlast run` on that machine. With a --run-url that all nodes share, any can coordinate."
         )
 
-    def _try_to_listen(self, host: str, port: int) -> socket.socket | None:
+    def _connect(self, address: tuple[str, int]) -> socket.socket | HandshakeFailure:
+        request = HandshakeRequest(self._me.name, "", 0, self._traits)
+        try:
+            return handshake(self._network, address, request, _HANDSHAKE_TIMEOUT_S)
+        except (NotAdmitted, WithoutTls):
+            if self._settings.pool.secret:  # Anyone could send that answer.
+                return HandshakeFailure.UNTRUSTED
+            raise RunInUse(f"the coordinator at {addresses.format_address(*address)} {_UPGRADE}") from None
+
+    def _try_to_listen(self, host: str, port: int) -> TlsListener | None:
         is_host, address = self._settings.pool.is_host, addresses.resolve(host)
         is_here = host == socket.gethostname() or bool(address and addresses.is_local(address))
         if not (is_here if is_host is None else is_host):
@@ -179,9 +237,8 @@ class FixedDiscovery(LeaderDiscovery):
         # Listen on all addresses: for other machines, the name may resolve to any of them, or to a NAT.
         anywhere = "::" if ":" in (address or self._me.host) else "0.0.0.0"
         try:
-            return listen(
-                address if address and addresses.names_loopback(host) else anywhere, port, "--master-port"
-            )
+            where = address if address and addresses.names_loopback(host) else anywhere
+            return self._network.guard(listen(where, port, "--master-port"))
         except UsageError:
             if is_host:
                 raise UsageError(

@@ -4,11 +4,12 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
-from ...ops import system
 from ...ops.ipc.framing import Unframer, frame
 from ..control.election import HandshakeFailure
 from ..control.run_state import differences, refusal_error
+from .connections import NotAdmitted, TlsListener, Untrusted, WithoutTls
 from .message_socket import MessageSocket
+from .network import Network
 from .protocol import MAX_HANDSHAKE_BYTES, HandshakeReply, HandshakeRequest
 
 # How long a request for a term that this node may be about to win waits for its reply.
@@ -18,9 +19,9 @@ _MAX_WAITING = 1024
 
 
 class HandshakeServer:
-    def __init__(self, node_id: str, traits: dict[str, str], listener: socket.socket | None) -> None:
+    def __init__(self, node_id: str, traits: dict[str, str], listener: TlsListener | None) -> None:
         self._node_id, self._traits = node_id, traits
-        self._listeners: list[socket.socket] = []
+        self._listeners: list[TlsListener] = []
         self._waiting: dict[MessageSocket, tuple[float, HandshakeRequest | None]] = {}
         # This node does not hold this term or an earlier one, and never will.
         self.ended_term = 0
@@ -28,11 +29,10 @@ class HandshakeServer:
             self.listen_on(listener)
 
     @property
-    def sources(self) -> list[socket.socket | MessageSocket]:
+    def sources(self) -> list[TlsListener | MessageSocket]:
         return [*self._listeners, *self._waiting]
 
-    def listen_on(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
+    def listen_on(self, listener: TlsListener) -> None:
         self._listeners.append(listener)
 
     def poll(
@@ -83,12 +83,12 @@ class HandshakeServer:
 
 
 def handshake(
-    address: tuple[str, int], request: HandshakeRequest, timeout_s: float
+    network: Network, address: tuple[str, int], request: HandshakeRequest, timeout_s: float
 ) -> socket.socket | HandshakeFailure:
-    """Connects to the coordinator. Raises RunInUse if the job refuses this node."""
+    """Connects to the coordinator. Raises RunInUse, NotAdmitted or WithoutTls if this node is refused."""
     try:
         with contextlib.ExitStack() as cleanup:
-            connection = cleanup.enter_context(system.connect(address, timeout_s))
+            connection = cleanup.enter_context(network.connect(address, timeout_s))
             connection.sendall(frame(request))
             unframer, replies = Unframer(HandshakeReply, MAX_HANDSHAKE_BYTES), []
             while not replies:
@@ -101,9 +101,13 @@ def handshake(
                 return HandshakeFailure.NOT_COORDINATOR
             cleanup.pop_all()
             return connection
-    except (ConnectionRefusedError, ValueError):
+    except (NotAdmitted, WithoutTls):
+        raise
+    except (Untrusted, ValueError):
+        return HandshakeFailure.UNTRUSTED
+    except ConnectionRefusedError:
         return HandshakeFailure.REFUSED
-    except ConnectionResetError:
+    except (ConnectionResetError, BrokenPipeError):
         return HandshakeFailure.UNDECIDED
     except OSError:
         return HandshakeFailure.SILENT

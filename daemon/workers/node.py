@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from ...ops.ipc.messages import Crashed, FromRank, Hello
 from ...ops.quantities import format_duration
 from ...storage.checkpoint.slot import new_slot
 from ..memory.service import MemoryService
+from ..net.connections import TlsListener
 from ..net.message_socket import MessageSocket
 from ..settings import Command
 from .fork_protocol import Launch
@@ -100,7 +100,7 @@ class Node:
             os.write(self._waker, b"!")
 
     def poll(
-        self, timeout_s: float, others: list[socket.socket | MessageSocket]
+        self, timeout_s: float, others: list[TlsListener | MessageSocket]
     ) -> Iterator[tuple[Rank, FromRank | Exit]]:
         """Yields each rank's messages, and then its exit. Activity on `others` also ends the wait."""
         poller = select.poll()

@@ -52,7 +52,9 @@ def send(connection: socket.socket, message: msgspec.Struct, fd: int | None = No
     connection.sendall(data if fd is None else data[socket.send_fds(connection, [data], [fd]) :])
 
 
-def receive(connection: socket.socket, message_type: Any) -> tuple[Any, int | None]:
+def receive(
+    connection: socket.socket, message_type: Any, max_bytes: int = MAX_MESSAGE_BYTES
+) -> tuple[Any, int | None]:
     """Reads no further than the message's end. Raises ConnectionError or ValueError."""
     start, fds = b"", []
     if connection.family == socket.AF_UNIX:
@@ -60,8 +62,8 @@ def receive(connection: socket.socket, message_type: Any) -> tuple[Any, int | No
     header = bytearray(start.ljust(_LENGTH.size))
     receive_into(connection, memoryview(header)[len(start) :])
     (length,) = _LENGTH.unpack(header)
-    if length > MAX_MESSAGE_BYTES:
-        raise ValueError(f"a message of {length} bytes is past the limit of {MAX_MESSAGE_BYTES}")
+    if length > max_bytes:
+        raise ValueError(f"a message of {length} bytes is past the limit of {max_bytes}")
     receive_into(connection, memoryview(body := bytearray(length)))
     return msgspec.msgpack.decode(body, type=message_type), next(iter(fds), None)
 
@@ -69,5 +71,5 @@ def receive(connection: socket.socket, message_type: Any) -> tuple[Any, int | No
 def receive_into(connection: socket.socket, room: memoryview) -> None:
     while room:
         if not (count := connection.recv_into(room)):
-            raise ConnectionError("the other end has closed the connection")
+            raise ConnectionResetError("the other end has closed the connection")
         room = room[count:]

@@ -45,5 +45,6 @@ class NodeFigures:
     is_training: bool = False
     is_shut_out: bool = False
     memory_limit_bytes: int | None = None
+    refused_connections: int = 0
     # Faults that began on this node, by cause.
     faults: dict[str, int] = field(default_factory=dict)

@@ -38,6 +38,9 @@ class Metrics(Collector):
         yield _gauge("node_training", "1 if the job is training, and this node with it.", node.is_training)
         yield _gauge("node_shut_out", "1 if this node gets no work, as it is faulty.", node.is_shut_out)
         yield _counter("node_faults", "Faults that began on this node.", _all(CAUSES, node.faults), "cause")
+        yield _counter(
+            "node_refused_connections", "Callers that were no agents of this run.", node.refused_connections
+        )
         yield _gauge("node_memory_bytes", "Memory that this node uses.", self._used_memory_bytes())
         yield _gauge("node_memory_limit_bytes", "Past this, a rank is ended.", node.memory_limit_bytes)
         if job:

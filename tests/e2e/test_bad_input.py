@@ -36,6 +36,11 @@ TRAIN = str(SCRIPTS / "train.py")
         (["--nnodes=2", "--standalone", TRAIN], "--standalone is for one node"),
         (["--nnodes=2", "--local-addr=192.0.2.1", TRAIN], "192.0.2.1 is not an address of this machine"),
         (["--nnodes=2", "--rdzv-endpoint=localhost:0", TRAIN], "the coordinator's port is 0"),
+        (["--nnodes=2", "--master-addr=localhost", "--secret-file=/dev/null", TRAIN], "16 to 4096 bytes"),
+        (
+            ["--nnodes=2", "--master-addr=localhost", "--secret-file=absent", TRAIN],
+            "cannot read --secret-file",
+        ),
         (["--rdzv-conf=join_timeout", TRAIN], "--rdzv-conf: write it as KEY=VALUE"),
         (["--nproc-per-node=3", "--world-size-divides=8", TRAIN], "--world-size-divides 8 cannot be met"),
         (["--heartbeat-timeout=10ms", TRAIN], "--heartbeat-timeout: '10ms' is too short"),

@@ -79,7 +79,7 @@ def test_an_agent_on_a_copy_of_a_live_run_is_refused_until_the_copy_is_stopped(c
         return node.run("--nnodes=1:2", "--local-addr=127.0.0.1", *flags, ranks=1, url=copy, steps=1)
 
     assert "is a copy of" in start_on_copy().error(2)
-    assert "is a copy of" in job.wait_for_event("node_refused")["message"]
+    assert "certificate is not published" in job.wait_for_event("warning")["message"]
     assert outlast("stop", copy).code == 0
     start_on_copy().finish()
     job.finish()

@@ -101,15 +101,21 @@ def test_a_trainer_at_a_fixed_endpoint_needs_storage_that_all_nodes_share(node):
     there = node.start(["env", "-C", elsewhere, *here.process.args])
     for job in (here, there):
         assert "Give all nodes one --run-url" in job.error(2)
+        assert "--secret-file" in job.events("warning")[0]["message"]
 
 
 def test_a_fixed_coordinator_saves_before_it_leaves(node):
     flags = ["--nnodes=1:2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     flags.append("--rdzv-conf=last_call_timeout=60,join_timeout=60")
+    (secret := node.folder / "the secret").write_text("correct horse battery staple\n")
+    flags.append(f"--secret-file={secret}")
     options = {"script": "train.py", "endless": True, "pace_s": 0.05, "save_every": 10_000}
     first, second = (torchrun(node, *flags, f"--node-rank={rank}", **options) for rank in (0, 1))
     second.wait_for_step(5)
     first.process.terminate()
     first.finish(75)
     assert not first.events("warning")
-    assert saved_steps(node.folder / "outlast-runs/train")[-1] == first.said("step")[-1]["number"]
+    run = node.folder / "outlast-runs/train"
+    assert saved_steps(run)[-1] == first.said("step")[-1]["number"]
+    stored = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert b"horse" not in stored + (first.stderr + second.stderr).encode()

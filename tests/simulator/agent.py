@@ -54,7 +54,7 @@ class Agent:
         handshakes = HandshakeServer(me.id, {}, Listener(self.host))
         try:
             discovery = retry_opening(
-                lambda: JournalDiscovery(settings, job.store, me, {}, reporter.warn),
+                lambda: JournalDiscovery(settings, job.store, me, {}, job.network, reporter.warn),
                 settings.timeouts.open_s,
                 reporter.warn,
                 self.signals.sleep_or_exit,

@@ -102,9 +102,6 @@ class Listener:
     def is_readable(self):
         return bool(self.backlog)
 
-    def setblocking(self, blocks):
-        assert not blocks
-
     def accept(self):
         if not self.backlog:
             raise BlockingIOError
@@ -145,6 +142,12 @@ class Network:
         near, far = Socket(self, here), Socket(self, far_host or here)
         near.peer, far.peer = far, near
         return near, far
+
+    def publish(self):
+        """This is also every agent's RunNetwork, without TLS: all simulated agents are trusted."""
+
+    def expect(self, peers, successors):
+        pass
 
     def connect(self, address, timeout_s):
         host = self.hosts[address[0]]

@@ -36,7 +36,6 @@ def replace_system(patch, job):
         "unique_id": lambda: f"{chance.getrandbits(128):032x}",
         "start_thread": scheduler.spawn,
         "wait": scheduler.wait,
-        "connect": network.connect,
         "socket_pair": network.socket_pair,
         "poll": network.poll,
     }.items():

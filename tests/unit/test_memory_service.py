@@ -7,6 +7,7 @@ import pytest
 
 from outlast.daemon.memory import transfers
 from outlast.daemon.memory.service import MemoryService
+from outlast.daemon.net.network import SecretNetwork
 from outlast.ops.ipc.messages import Held, InMemory, Label, Plan, Position
 from outlast.storage.checkpoint.manifest import Damaged
 from outlast.trainer.memory.budget import Budget
@@ -14,12 +15,14 @@ from outlast.trainer.runtime.memory_client import MemoryClient
 from rig.waiting import wait_until
 
 SIZE = 5000
+NETWORK = SecretNetwork(b"", print)
 
 
 class Agent:
     def __init__(self, limit_bytes=None):
         self.warnings, self._listener = [], socket.create_server(("127.0.0.1", 0))
-        self.service = MemoryService(lambda _: 2**30, limit_bytes, self._listener, self.warnings.append)
+        self.service = MemoryService(lambda _: 2**30, limit_bytes, self.warnings.append)
+        self.service.serve_nodes(NETWORK, self._listener)
         self.service.admit_run("run")
         self.address = "127.0.0.1", self.service.port
 
@@ -136,3 +139,9 @@ def test_snapshots_take_at_most_two_percent_and_come_as_often_as_that_allows(cos
             taken += 1
     assert taken == 1000 or 0.017 < taken * cost_s / (1000 * step_s) <= 0.02
     assert taken * cost_s <= 0.02 * 1000 * step_s
+
+
+def test_a_stranger_cannot_fetch_a_snapshot():
+    with pytest.raises(transfers.Unavailable, match="certificate verify failed"):
+        stranger = SecretNetwork(b"not the job's secret", print)
+        transfers.fetch_index(stranger.connect, Agent().address, None)

@@ -24,8 +24,10 @@ def snapshot_costs(rounds: int) -> Iterator[Figure]:
         for side, flags in (("without snapshots", ["--snapshot-memory=0"]), ("with them", [])):
             with _start(work, nodes, 2 // nodes, flags) as job:
                 job.wait_for_steps(2, count=steps + 4)
-                samples[side] = [_share_between_steps(job, steps) for _ in range(rounds)]
-        yield Figure(f"{name}: time between steps and in the agents", "%", samples)
+                samples[side] = [_shares(job, steps) for _ in range(rounds)]
+        for number, measure in enumerate(("a rank's time between steps", "the agents' time, for each rank")):
+            by_side = {side: [each[number] for each in shares] for side, shares in samples.items()}
+            yield Figure(f"{name}: {measure}", "%", by_side)
 
 
 def sharded_kills(rounds: int) -> Iterator[Figure]:
@@ -44,7 +46,7 @@ def _start(work: dict[str, Any], nodes: int, ranks: int, flags: list[str]) -> Ou
     return Outlast("with_fsdp.py", ranks=ranks, nodes=nodes, flags=[*_FLAGS, *flags], **work)
 
 
-def _share_between_steps(job: Job, steps: int) -> float:
+def _shares(job: Job, steps: int) -> tuple[float, float]:
     """A step's own time drifts by more than 2%, so this measures all the rest."""
 
     def agents_s() -> float:
@@ -55,7 +57,8 @@ def _share_between_steps(job: Job, steps: int) -> float:
     agents_share = (agents_s() - before_s) / 2 / (time.monotonic() - since)
     stamps = job.stamps(since=since)
     first, *later = (each for each in stamps if each.pid == stamps[0].pid)
-    return 100 * (agents_share + 1 - sum(each.value for each in later) / (later[-1].time - first.time))
+    between = 1 - sum(each.value for each in later) / (later[-1].time - first.time)
+    return 100 * between, 100 * agents_share
 
 
 def _redone(job: Outlast, world_size: int, is_node: bool) -> tuple[float, float]:

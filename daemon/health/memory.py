@@ -14,6 +14,7 @@ from ..workers.rank import Rank
 DEFAULT_SHARE_OF_CONTAINER = 0.95
 _LEAST_FREE_BYTES = 256 * 1024**2
 _EVIDENCE_LASTS_S = 5
+_COUNT_KILLS_EVERY_S = 1
 _LIST_PROCESSES_EVERY_S = 1
 
 
@@ -24,7 +25,7 @@ class MemoryMonitor:
         container = cgroup.limit_bytes
         self.limit_bytes = limit_bytes or (int(container * DEFAULT_SHARE_OF_CONTAINER) if container else None)
         self._oom_kills = cgroup.oom_kills()
-        self._last_oom_kill = -math.inf
+        self._last_oom_kill = self._next_count = -math.inf
         self._processes: list[psutil.Process] = []
         self._listed_at = -math.inf
         self._listed_ranks: list[Rank] = []
@@ -38,7 +39,8 @@ class MemoryMonitor:
 
     def check(self, ranks: list[Rank], now: float) -> tuple[Rank, str] | None:
         """The largest rank and the reason, if the node is over its limit."""
-        self._count_kills(now)
+        if now >= self._next_count:
+            self._count_kills(now)
         if not ranks or not self.limit_bytes or (used := self._used_bytes(ranks, now)) <= self.limit_bytes:
             return None
         largest = max(ranks, key=lambda rank: _proportional_bytes(_process_tree(rank.pid)))
@@ -81,7 +83,7 @@ class MemoryMonitor:
         kills = self._cgroup.oom_kills()
         if kills > self._oom_kills:
             self._last_oom_kill = now
-        self._oom_kills = kills
+        self._oom_kills, self._next_count = kills, now + _COUNT_KILLS_EVERY_S
 
     def _used_bytes(self, ranks: list[Rank], now: float) -> int:
         if not self._own_limit:

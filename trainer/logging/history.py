@@ -25,6 +25,8 @@ class History:
         self.settings: dict[str, str] = {}
         self._link, self._loggers, self._device = link, loggers, device
         self._rows: collections.deque[Row] = collections.deque(maxlen=_KEPT_ROWS)
+        # The same rows. A snapshot in memory may come at every step, and must not encode them all again.
+        self._encoded: collections.deque[msgspec.Raw] = collections.deque(maxlen=_KEPT_ROWS)
         self._publisher: Publisher | None = None
         # The term in which this rank is main. None if it is not.
         self._main_in: int | None = None
@@ -51,7 +53,7 @@ class History:
             "peak_memory_bytes": self._peak_bytes(),
         }
         self._counted_at = now
-        self._rows.append(row := _finite(figures) | usage)
+        self._append(row := _finite(figures) | usage)
         self._publish(row)
         return row
 
@@ -59,12 +61,13 @@ class History:
         """Gives a step a row, if its rank is stopped before the ranks have combined their metrics."""
         if step and not (self._rows and self._rows[-1]["step"] == step):
             total_s = self._rows[-1]["total_seconds"] if self._rows else 0
-            self._rows.append({"step": step, "total_seconds": total_s})
+            self._append({"step": step, "total_seconds": total_s})
 
     def amend(self, step: int, figures: Mapping[str, Any]) -> None:
         if not self._rows:
-            self._rows.append({"step": step, "total_seconds": 0})
-        self._rows[-1] = self._rows[-1] | _finite(figures)
+            self._append({"step": step, "total_seconds": 0})
+        self._encoded.pop()
+        self._append(self._rows.pop() | _finite(figures))
         if self._main_in:
             self._link.send(Recorded([self._rows[-1]]))
         self._publish(self._rows[-1])
@@ -75,12 +78,18 @@ class History:
             publisher.close(timeout_s)
 
     def state_dict(self) -> bytes:
-        return msgspec.msgpack.encode(list(self._rows))
+        return msgspec.msgpack.encode(list(self._encoded))
 
     def load_state_dict(self, saved: bytes | None) -> None:
         self._rows.clear()
-        self._rows.extend(msgspec.msgpack.decode(saved, type=list[Row]) if saved else ())
+        self._encoded.clear()
+        for row in msgspec.msgpack.decode(saved, type=list[Row]) if saved else ():
+            self._append(row)
         self._was_loaded = True
+
+    def _append(self, row: Row) -> None:
+        self._rows.append(row)
+        self._encoded.append(msgspec.Raw(msgspec.msgpack.encode(row)))
 
     def _publish(self, row: Row) -> None:
         if self._publisher:

@@ -108,7 +108,7 @@ OWN = (
     ),
     Flag(
         "secret-file",
-        "PATH",
+        "FILE",
         values.any_path,
         None,
         "without --run-url, only nodes with its content may join",

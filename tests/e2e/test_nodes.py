@@ -187,7 +187,8 @@ def test_a_coordinator_frozen_mid_commit_commits_and_deletes_nothing(cluster, mi
     folder = manifests[0].split("/")[-2]
     assert not [event for event in job.events("checkpoint") if event["url"].endswith(folder)]
     assert [event for event in sleeper.events("checkpoint") if "-1t" in event["url"]] == commits
-    assert not [path for method, path in relay.requests[asked:] if method in ("DELETE", "POST")]
+    (deleted,) = [path for method, path in relay.requests[asked:] if method in ("DELETE", "POST")]
+    assert "/agents/" in deleted  # Its own certificate, as it exits.
     assert [event["node"] for event in job.events("elected")] == [sleeper.name, successor.name]
     assert job.faults == ["node_lost"]
     assert listed("verify", job.url)

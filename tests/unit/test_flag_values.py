@@ -34,7 +34,7 @@ BY_METAVAR = {
 }
 BY_NAME = {"nproc-per-node": "gpu", "event-log-handler": "console", "rdzv-backend": "c10d"}
 # Their case is the user's own.
-NAMES = {"URL": "localhost", "DIR": "/", "MODULES": "wave", "NAME": "a", "ID": "a"}
+NAMES = {"URL": "localhost", "DIR": "/", "FILE": "a", "MODULES": "wave", "NAME": "a", "ID": "a"}
 NAMES |= dict.fromkeys(("ADDRESS", "HOST", "HOST:PORT"), "localhost")
 
 

@@ -51,7 +51,7 @@ class MemorySnapshots:
 
     def is_early(self) -> bool:
         if self._budget and self._own_cost_s is not None and not self.is_busy():
-            self._budget.note_cost(self._own_cost_s + self._memory.take_seconds() * self._processor_share())
+            self._budget.note_cost(self._own_cost_s, self._memory.take_seconds(), self._processor_share())
             self._own_cost_s = None
         return not (self._budget and self._budget.allows(time.monotonic()))
 
@@ -77,9 +77,9 @@ class MemorySnapshots:
         self._own_cost_s = clock() - started - self._writer.set_up_s
 
     def _processor_share(self) -> float:
-        """The agents' work slows training only while that needs the processors too."""
+        """How much of a core training has used since the last call."""
         (wall, used), self._clocks = self._clocks, (time.monotonic(), time.process_time())
-        return min(1, (self._clocks[1] - used) / (self._clocks[0] - wall)) if self._is_on_cpu else 0
+        return (self._clocks[1] - used) / (self._clocks[0] - wall) if self._is_on_cpu else 0
 
 
 def load_snapshot(state: State, plan: Plan, link: Link, group: Group) -> None:

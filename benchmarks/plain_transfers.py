@@ -30,7 +30,8 @@ def plain_times(url: str) -> tuple[float, float]:
         target = urlsplit(client.generate_presigned_url(f"{method.lower()}_object", names))
         connection = http.client.HTTPConnection(urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc)
         connection.request(method, f"{target.path}?{target.query}", body, {"Connection": "close"})
-        assert (response := connection.getresponse()).status == 200, response.read()
+        response = connection.getresponse()
+        assert response.status == 200, response.read()
         return response
 
     def download(key: str) -> None:

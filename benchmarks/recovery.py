@@ -42,7 +42,7 @@ def node_kills(rounds: int) -> Iterator[Figure]:
 def node_freezes(rounds: int) -> Iterator[Figure]:
     """As when a machine vanishes: no connection is closed. Outlast has its shortest heartbeat timeout."""
     work, samples = _WORK | {"nodes": 3, "micro_batches": 3}, {}
-    with Outlast(ranks=1, flags=["--heartbeat-timeout=200ms"], **work) as job:
+    with Outlast(ranks=1, flags=["--heartbeat-timeout=100ms"], **work) as job:
         samples["Outlast"] = [_kill_a_node(job, silently=True) for _ in range(rounds)]
     with Torchft(**work) as job:
         samples["torchft"] = [_kill_a_node(job, silently=True) for _ in range(rounds)]

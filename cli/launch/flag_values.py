@@ -11,7 +11,7 @@ from typing import Any
 from ...daemon.settings import MAX_NODES, MAX_RANKS
 from ...ops.quantities import format_size, parse_count, parse_duration, parse_size, parse_switch
 
-MIN_HEARTBEAT_TIMEOUT_S = 0.2
+MIN_HEARTBEAT_TIMEOUT_S = 0.1
 MIN_MEMORY_BYTES = 64 * 1024**2
 
 

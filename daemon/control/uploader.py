@@ -15,7 +15,7 @@ from ...ops.ipc.messages import Extent, Share
 from ...ops.schema.stored import CheckpointRef
 from ...storage.backends import unexpected
 from ...storage.backends.retry import retry
-from ...storage.backends.store import StorageError, Store
+from ...storage.backends.store import Buffer, StorageError, Store
 from ...storage.checkpoint.manifest import FileEntry, Upload
 from ...storage.checkpoint.slot import sources_in
 
@@ -100,7 +100,7 @@ class Uploader:
         return self._in_memory if ref and ref.folder == self._folder else {}
 
     def _upload(
-        self, order: StartUpload, sources: dict[str, Callable[[], bytes]], over: threading.Event
+        self, order: StartUpload, sources: dict[str, Callable[[], Buffer]], over: threading.Event
     ) -> None:
         reported_files, reported_at = 0, system.now()
 

@@ -11,6 +11,7 @@ from fsspec.asyn import sync
 from .azure_errors import AzureFailure
 from .bucket import BASE_TIMEOUT_S, BucketStore, Metadata, Page, upload_timeout_s
 from .clients import Clients
+from .store import Buffer, Sink
 
 T = TypeVar("T")
 
@@ -34,25 +35,25 @@ class AzureStore(BucketStore):
         super().__init__(root, container, prefix)
         self._clients = Clients(lambda: _new_client(account))
 
-    def _get(self, name: str, limit: int) -> bytes:
+    def _get(self, name: str, limit: int, sink: Sink) -> None:
         async def show_progress(*_: int | None) -> None:
             self.on_progress()
 
-        async def get(container: ContainerClient) -> bytes:
-            download = await container.download_blob(name, 0, limit, progress_hook=show_progress)
-            return await download.readall()
+        async def get(container: ContainerClient) -> None:
+            download: Any = await container.download_blob(name, 0, limit, progress_hook=show_progress)
+            await download.readinto(sink)
 
-        return self._call(get)
+        self._call(get)
 
     def _get_metadata(self, name: str) -> Metadata:
         return self._call(lambda container: container.get_blob_client(name).get_blob_properties()).metadata
 
-    def _put(self, name: str, data: bytes, overwrite: bool = True, **options: Any) -> None:
-        timeout_s = upload_timeout_s(len(data))
+    def _put(self, name: str, data: Buffer, overwrite: bool = True, **options: Any) -> None:
+        body, timeout_s = bytes(data), upload_timeout_s(len(data))
 
         async def put(container: ContainerClient) -> dict[str, Any]:
             blob = container.get_blob_client(name)
-            return await blob.upload_blob(data, overwrite=overwrite, read_timeout=timeout_s, **options)
+            return await blob.upload_blob(body, overwrite=overwrite, read_timeout=timeout_s, **options)
 
         self.keeps_versions = bool(self._call(put, timeout_s).get("version_id"))
 

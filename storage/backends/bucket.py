@@ -11,7 +11,7 @@ from ...ops.backoff import Backoff
 from ...ops.redaction import redact
 from .failure import CREDENTIALS, OUTAGES, TOO_MANY_REQUESTS, Failure, KeyState, Kind, Operation
 from .spacing import WriteSpacing
-from .store import MAX_READ_BYTES, StorageError, Store
+from .store import CHUNK_BYTES, MAX_READ_BYTES, Buffer, S, Sink, StorageError, Store
 
 T = TypeVar("T")
 Metadata = Mapping[str, str]
@@ -20,7 +20,6 @@ Page = tuple[dict[str, int], str | None]
 
 BASE_TIMEOUT_S = 15
 _SLOWEST_BYTES_PER_S = 256 * 1024
-_CHUNK_BYTES = 1024**2
 
 # Few tries and quick ones, because callers retry with their own limits and report the outage meanwhile.
 _TRIES = 4
@@ -40,10 +39,17 @@ class BucketStore(Store):
         self._is_in_outage = False
 
     def read(self, key: str, max_bytes: int = MAX_READ_BYTES) -> bytes | None:
-        expected = {KeyState.ABSENT: None, KeyState.EMPTY: b""}
-        return self._request(Operation.READ, lambda: self._get(self._prefix + key, max_bytes + 1), expected)
+        data = self.read_into(key, max_bytes, io.BytesIO)
+        return data and data.getvalue()
 
-    def write(self, key: str, data: bytes) -> None:
+    def read_into(self, key: str, max_bytes: int, new_sink: Callable[[], S]) -> S | None:
+        def get() -> S:
+            self._get(self._prefix + key, max_bytes + 1, sink := new_sink())
+            return sink
+
+        return self._request(Operation.READ, get, {KeyState.ABSENT: None, KeyState.EMPTY: new_sink()})
+
+    def write(self, key: str, data: Buffer) -> None:
         self._change(Operation.WRITE, key, lambda: self._put(self._prefix + key, data))
 
     def create(self, key: str, data: bytes) -> bool:
@@ -82,14 +88,14 @@ class BucketStore(Store):
     # Each of these makes one try, and raises its client's own errors. A name includes the run's prefix.
 
     @abstractmethod
-    def _get(self, name: str, limit: int) -> bytes:
-        """The first `limit` bytes."""
+    def _get(self, name: str, limit: int, sink: Sink) -> None:
+        """Writes the first `limit` bytes to the sink."""
 
     @abstractmethod
     def _get_metadata(self, name: str) -> Metadata: ...
 
     @abstractmethod
-    def _put(self, name: str, data: bytes) -> None: ...
+    def _put(self, name: str, data: Buffer) -> None: ...
 
     @abstractmethod
     def _put_if_absent(self, name: str, data: bytes, metadata: Metadata) -> None: ...
@@ -172,11 +178,10 @@ def upload_timeout_s(size: int) -> float:
 
 
 async def receive(
-    read: Callable[[int], Awaitable[bytes]], limit: int, on_progress: Callable[[], None]
-) -> bytes:
+    read: Callable[[int], Awaitable[bytes]], limit: int, sink: Sink, on_progress: Callable[[], None]
+) -> None:
     """No time limit on the whole, so that a slow link works. The client's read timeout ends a silence."""
-    data = io.BytesIO()
-    while data.tell() < limit and (chunk := await read(min(_CHUNK_BYTES, limit - data.tell()))):
-        data.write(chunk)
+    while limit > 0 and (chunk := await read(min(CHUNK_BYTES, limit))):
+        sink.write(chunk)
+        limit -= len(chunk)
         on_progress()
-    return data.getvalue()

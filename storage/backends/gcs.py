@@ -1,8 +1,9 @@
 """A run under a gs:// prefix, with Google's Application Default Credentials."""
 
+import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
@@ -13,6 +14,7 @@ from gcsfs.core import GCSFileSystem
 from .bucket import BASE_TIMEOUT_S, BucketStore, Metadata, Page, receive, upload_timeout_s
 from .clients import Clients
 from .gcs_errors import GcsFailure, ResponseError
+from .store import Buffer, Sink
 
 _OBJECT = "b/{}/o/{}"
 
@@ -24,16 +26,17 @@ class GcsStore(BucketStore):
         super().__init__(f"gs://{bucket}", bucket, prefix)
         self._clients = Clients(_new_client)
 
-    def _get(self, name: str, limit: int) -> bytes:
-        how = {"headers": {"Range": f"bytes=0-{limit - 1}"}, "limit": limit, "on_progress": self.on_progress}
-        return self._clients.get().call("GET", _OBJECT, self._bucket, name, alt="media", **how)[1]
+    def _get(self, name: str, limit: int, sink: Sink) -> None:
+        read_body = functools.partial(receive, limit=limit, sink=sink, on_progress=self.on_progress)
+        how = {"headers": {"Range": f"bytes=0-{limit - 1}"}, "read_body": read_body}
+        self._clients.get().call("GET", _OBJECT, self._bucket, name, alt="media", **how)
 
     def _get_metadata(self, name: str) -> Metadata:
         return self._clients.get().call("GET", _OBJECT, self._bucket, name, json_out=True).get("metadata", {})
 
-    def _put(self, name: str, data: bytes, **options: Any) -> None:
+    def _put(self, name: str, data: Buffer, **options: Any) -> None:
         # One request for each file, so no resumable upload is left behind.
-        self._clients.get().pipe_file(f"{self._bucket}/{name}", data, chunksize=sys.maxsize, **options)
+        self._clients.get().pipe_file(f"{self._bucket}/{name}", bytes(data), chunksize=sys.maxsize, **options)
 
     def _put_if_absent(self, name: str, data: bytes, metadata: Metadata) -> None:
         self._put(name, data, mode="create", metadata=metadata)
@@ -64,10 +67,9 @@ class _SingleTryFileSystem(GCSFileSystem):
         *names: str,
         headers: dict[str, str] | None = None,
         data: Any = None,
-        limit: int = sys.maxsize,
-        on_progress: Callable[[], None] = lambda: None,
+        read_body: Callable[[Any], Awaitable[None]] | None = None,
         **query: str | None,
-    ) -> tuple[int, Any, Any, bytes]:
+    ) -> tuple[int, Any, Any, bytes | None]:
         if data is None:
             timeout = aiohttp.ClientTimeout(connect=BASE_TIMEOUT_S, sock_read=BASE_TIMEOUT_S)
         else:
@@ -85,7 +87,7 @@ class _SingleTryFileSystem(GCSFileSystem):
         ) as reply:
             if reply.status >= 300:
                 raise ResponseError(reply.status, await reply.text(errors="replace"))
-            body = await receive(reply.content.read, limit, on_progress)
+            body = await (read_body(reply.content.read) if read_body else reply.read())
             return reply.status, reply.headers, reply.request_info, body
 
 

@@ -5,10 +5,10 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .store import MAX_READ_BYTES, StorageError, Store
+from .store import CHUNK_BYTES, MAX_READ_BYTES, Buffer, S, StorageError, Store
 
 _ADVICE = {
     errno.ENOSPC: "Free some space, or lower --keep-last.",
@@ -31,7 +31,16 @@ class LocalStore(Store):
             return file.read(min(os.fstat(file.fileno()).st_size, max_bytes + 1))
         return None
 
-    def write(self, key: str, data: bytes) -> None:
+    def read_into(self, key: str, max_bytes: int, new_sink: Callable[[], S]) -> S | None:
+        path, sink, left = self._root / key, new_sink(), max_bytes + 1
+        with self._explained("read"), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            while chunk := file.read(min(CHUNK_BYTES, left)):
+                sink.write(chunk)
+                left -= len(chunk)
+            return sink
+        return None
+
+    def write(self, key: str, data: Buffer) -> None:
         with self._staged(key, data) as staged:
             staged.replace(self._root / key)
 
@@ -71,7 +80,7 @@ class LocalStore(Store):
             shutil.rmtree(self._root / folder)
 
     @contextlib.contextmanager
-    def _staged(self, key: str, data: bytes) -> Iterator[Path]:
+    def _staged(self, key: str, data: Buffer) -> Iterator[Path]:
         folder = (self._root / key).parent
         staged = folder / f".{uuid.uuid4().hex}.partial"
         with self._explained("write to"):

@@ -8,7 +8,7 @@ from ...ops import system
 from ...ops.errors import GaveUp
 from ...ops.quantities import format_duration
 from .retry import DEFAULT_SAVE_TIMEOUT_S, cause_of, grace_s, retry
-from .store import MAX_READ_BYTES, StorageError, Store
+from .store import MAX_READ_BYTES, Buffer, S, StorageError, Store
 
 T = TypeVar("T")
 
@@ -36,7 +36,10 @@ class PatientStore(Store):
     def read(self, key: str, max_bytes: int = MAX_READ_BYTES) -> bytes | None:
         return self._call(lambda: self._store.read(key, max_bytes))
 
-    def write(self, key: str, data: bytes) -> None:
+    def read_into(self, key: str, max_bytes: int, new_sink: Callable[[], S]) -> S | None:
+        return self._call(lambda: self._store.read_into(key, max_bytes, new_sink))
+
+    def write(self, key: str, data: Buffer) -> None:
         self._call(lambda: self._store.write(key, data))
 
     def create(self, key: str, data: bytes) -> bool:

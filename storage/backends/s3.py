@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import zlib
 from typing import Any
 
@@ -12,6 +13,7 @@ from .clients import Clients
 from .failure import Kind
 from .s3_client import new_client
 from .s3_errors import S3Failure
+from .store import Buffer, Sink
 
 _LEAST_UNSIGNED_BYTES = 1024**2
 
@@ -25,18 +27,19 @@ class S3Store(BucketStore):
         self._clients = Clients(new_client)
         self._takes_crc = True
 
-    def _get(self, name: str, limit: int) -> bytes:
-        return self._download(name, limit, Range=f"bytes=0-{limit - 1}")[0]
+    def _get(self, name: str, limit: int, sink: Sink) -> None:
+        self._download(name, limit, sink, Range=f"bytes=0-{limit - 1}")
 
     def _get_metadata(self, name: str) -> Metadata:
         # Not HEAD, whose errors have no code.
-        return self._download(name, 1)[1]
+        return self._download(name, 1, io.BytesIO())
 
-    def _put(self, name: str, data: bytes, **headers: Any) -> None:
+    def _put(self, name: str, data: Buffer, **headers: Any) -> None:
         def send(client: Any, **more: str) -> None:
             # One PUT for each file, so no multipart upload is left behind.
             request = {"Bucket": self._bucket, "Key": name} | headers | more
-            reply = client.call_s3("put_object", Body=data, timeout=upload_timeout_s(len(data)), **request)
+            body = _BufferFile(data) if isinstance(data, memoryview) else data
+            reply = client.call_s3("put_object", Body=body, timeout=upload_timeout_s(len(data)), **request)
             self.keeps_versions = reply.get("VersionId", "null") not in ("", "null")
 
         # Signing a body makes both ends compute a SHA-256. A CRC is cheaper, and also detects corruption.
@@ -72,17 +75,39 @@ class S3Store(BucketStore):
     def _call(self, method: str, **request: str) -> Any:
         return self._clients.get().call_s3(method, timeout=BASE_TIMEOUT_S, Bucket=self._bucket, **request)
 
-    def _download(self, name: str, limit: int, **headers: str) -> tuple[bytes, Metadata]:
+    def _download(self, name: str, limit: int, sink: Sink, **headers: str) -> Metadata:
         # Held until the body is in, because a client that has been replaced closes once nothing uses it.
         client = self._clients.get()
         reply = client.call_s3("get_object", timeout=BASE_TIMEOUT_S, Bucket=self._bucket, Key=name, **headers)
 
-        async def read_body() -> bytes:
+        async def read_body() -> None:
             with contextlib.closing(reply["Body"]) as body:
-                return await receive(body.read, limit, self.on_progress)
+                await receive(body.read, limit, sink, self.on_progress)
 
-        data: Any = sync(client.loop, read_body)
-        return data, reply.get("Metadata", {})
+        sync(client.loop, read_body)
+        return reply.get("Metadata", {})
+
+
+class _BufferFile(io.RawIOBase):
+    """botocore takes no memoryview, and BytesIO would copy it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = self._data[self._position :][: None if size < 0 else size]
+        self._position += len(chunk)
+        return bytes(chunk)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
 
 def _may_need_signing(failure: S3Failure) -> bool:
@@ -90,5 +115,5 @@ def _may_need_signing(failure: S3Failure) -> bool:
     return failure.status in (400, 403, 501) and (is_about_body or failure.code == "SignatureDoesNotMatch")
 
 
-def _crc_of(data: bytes) -> str:
+def _crc_of(data: Buffer) -> str:
     return base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from ...ops.background import for_each
 from ...ops.errors import UsageError
@@ -9,6 +10,17 @@ from ...ops.errors import UsageError
 MAX_READ_BYTES = 64 * 1024**2
 # How many requests one transfer makes at once.
 STREAMS = 16
+# Small enough to stay in the processor's cache while it is hashed and copied.
+CHUNK_BYTES = 1024**2
+
+
+class Sink(Protocol):
+    def write(self, data: bytes, /) -> object:
+        """Takes a file's next bytes, on any thread. It must not raise, or the store would be blamed."""
+
+
+S = TypeVar("S", bound=Sink)
+Buffer = bytes | memoryview
 
 
 class StorageError(UsageError):
@@ -38,8 +50,15 @@ class Store(ABC):
     def read(self, key: str, max_bytes: int = MAX_READ_BYTES) -> bytes | None:
         """None if the key is absent. Returns `max_bytes + 1` bytes at most, so callers can detect excess."""
 
+    def read_into(self, key: str, max_bytes: int, new_sink: Callable[[], S]) -> S | None:
+        """Like `read`, for a store that need not hold the whole file. Each try gets a new sink."""
+        if (data := self.read(key, max_bytes)) is None:
+            return None
+        (sink := new_sink()).write(data)
+        return sink
+
     @abstractmethod
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, data: Buffer) -> None:
         """Writes atomically: readers see all of the data or none of it."""
 
     @abstractmethod

@@ -1,8 +1,9 @@
 """A checkpoint's folder: safetensors files, and a manifest that maps each tensor to its files."""
 
+import io
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic
 
 import msgspec
 import xxhash
@@ -14,7 +15,7 @@ from ...ops.errors import OutlastError, UsageError
 from ...ops.ipc.messages import Contents, Position
 from ...ops.quantities import format_size
 from ...ops.schema.stored import FORMAT_VERSION, CheckpointRef, FrozenRef, TensorEntry
-from ..backends.store import Store
+from ..backends.store import Buffer, S, Store
 
 MANIFEST = "manifest.json"
 # Marks the files of frozen parameters. They go in a separate folder, which later checkpoints share.
@@ -44,8 +45,28 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     rank_trees: tuple[msgspec.Raw, ...] = ()
 
 
-def describe(data: bytes) -> FileEntry:
+def describe(data: Buffer) -> FileEntry:
     return FileEntry(len(data), xxhash.xxh3_128_hexdigest(data))
+
+
+class Measured(Generic[S]):
+    """Passes a file on to another sink, and describes it."""
+
+    def __init__(self, sink: S) -> None:
+        self.sink, self._size, self._hash = sink, 0, xxhash.xxh3_128()
+
+    def write(self, data: bytes) -> None:
+        self._size += len(data)
+        self._hash.update(data)
+        self.sink.write(data)
+
+    def describe(self) -> FileEntry:
+        return FileEntry(self._size, self._hash.hexdigest())
+
+
+class _Nowhere:
+    def write(self, data: bytes) -> None:
+        pass
 
 
 class Upload:
@@ -55,7 +76,7 @@ class Upload:
         self,
         store: Store,
         folder: str,
-        sources: dict[str, Callable[[], bytes]],
+        sources: dict[str, Callable[[], Buffer]],
         between_files: Callable[[], None] = lambda: None,
     ) -> None:
         """`between_files` is called before and after each file. It may raise to stop the upload."""
@@ -172,7 +193,7 @@ def read_manifest(store: Store, ref: CheckpointRef) -> Manifest:
 
 def _read_manifest(store: Store, folder: str, expected_hash: str) -> Manifest:
     key = f"{folder}/{MANIFEST}"
-    data = _read_checked(store, key, expected_hash)
+    data = _read_checked(store, key, io.BytesIO, expected_hash).getvalue()
     try:
         manifest = msgspec.json.decode(data, type=Manifest)
     except (ValueError, RecursionError) as error:
@@ -183,9 +204,10 @@ def _read_manifest(store: Store, folder: str, expected_hash: str) -> Manifest:
     return manifest
 
 
-def read_file(store: Store, ref: CheckpointRef, name: str, entry: FileEntry) -> bytes:
+def read_file(store: Store, ref: CheckpointRef, name: str, entry: FileEntry, new_sink: Callable[[], S]) -> S:
+    """The sink gets the bytes before they are checked, so use nothing that it has made if this raises."""
     folder = ref.frozen.folder if ref.frozen and name.startswith(FROZEN_PREFIX) else ref.folder
-    return _read_checked(store, f"{folder}/{name}", entry.hash, entry.size)
+    return _read_checked(store, f"{folder}/{name}", new_sink, entry.hash, entry.size)
 
 
 def verify(store: Store, ref: CheckpointRef) -> None:
@@ -193,20 +215,23 @@ def verify(store: Store, ref: CheckpointRef) -> None:
     files = read_manifest(store, ref).files
 
     def check(name: str) -> None:
-        read_file(store, ref, name, files[name])
+        read_file(store, ref, name, files[name], _Nowhere)
 
     for_each(check, files)
 
 
-def _read_checked(store: Store, key: str, expected_hash: str, expected_size: int | None = None) -> bytes:
+def _read_checked(
+    store: Store, key: str, new_sink: Callable[[], S], expected_hash: str, expected_size: int | None = None
+) -> S:
     max_bytes = MAX_MANIFEST_BYTES if expected_size is None else expected_size
-    data = store.read(key, max_bytes)
-    if data is None:
+    measured = store.read_into(key, max_bytes, lambda: Measured(new_sink()))
+    if measured is None:
         raise Damaged(f"{store.url_of(key)} is missing")
-    if len(data) > max_bytes:
+    found = measured.describe()
+    if found.size > max_bytes:
         raise Damaged(f"{store.url_of(key)} is larger than {max_bytes} bytes")
-    if expected_size is not None and len(data) != expected_size:
-        raise Damaged(f"{store.url_of(key)} has {len(data)} bytes, not {expected_size}")
-    if describe(data).hash != expected_hash:
+    if expected_size is not None and found.size != expected_size:
+        raise Damaged(f"{store.url_of(key)} has {found.size} bytes, not {expected_size}")
+    if found.hash != expected_hash:
         raise Damaged(f"{store.url_of(key)} does not match its checksum")
-    return data
+    return measured.sink

@@ -1,24 +1,23 @@
 """Reads a checkpoint from its files."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterable
-
-import msgspec
-import numpy as np
 
 from ...ops.background import for_each
 from ...ops.ipc.messages import Extent
 from ...ops.schema.stored import CheckpointRef, Piece, TensorEntry
 from ..backends.store import STREAMS, Store
 from . import codec
+from .file_parser import FileParser
 from .layout import Box
-from .manifest import FileEntry, Manifest, describe, read_file, read_manifest
-from .slot import read_extent
+from .manifest import FileEntry, Manifest, Measured, read_file, read_manifest
+from .slot import chunks_of
 from .state_reader import StateReader, Wanted
 
-# Room for a full file and its header on each stream. Larger files get fewer streams.
+# A stream holds up to a file's worth if the sharding has changed. Larger files get fewer streams.
 _MAX_BYTES_IN_FLIGHT = 520 * 1024**2
 
 
@@ -57,48 +56,29 @@ class Reader(StateReader):
         manifest = self.manifest
 
         def fill(file: str) -> None:
-            stored = _bits_in(self._bytes_of(file, manifest.files[file]))
-            for each in wanted[file]:
-                dtype, bits = stored.get(each.name, ("", np.empty(0)))
-                if (dtype, bits.shape) != (manifest.tensors[each.name].dtype, each.piece.shape):
-                    raise ValueError(f"{file} does not hold its piece of {each.name}")
-                each.fill(bits)
+            new_parser = functools.partial(FileParser, file, wanted[file], manifest.tensors)
+            entry = manifest.files[file]
+            parser = self._from_memory(file, entry, new_parser())
+            (parser or read_file(self._store, self._ref, file, entry, new_parser)).finish()
             self._store.on_progress()
 
         for_each(fill, wanted, _streams_for([manifest.files[file].size for file in wanted]))
 
-    def _bytes_of(self, file: str, entry: FileEntry) -> bytes:
+    def _from_memory(self, file: str, entry: FileEntry, parser: FileParser) -> FileParser | None:
         if file in self._in_memory:
-            path, extent = self._in_memory[file]
+            (path, extent), measured = self._in_memory[file], Measured(parser)
             with contextlib.suppress(OSError), open(path, "rb") as slot:
-                data = read_extent(slot.fileno(), extent)
-                if describe(data) == entry:
+                for chunk in chunks_of(slot.fileno(), extent):
+                    measured.write(chunk)
+                if measured.describe() == entry:
                     self.files_from_memory.append(file)
-                    return data
-        return read_file(self._store, self._ref, file, entry)
+                    return parser
+        return None
 
 
 def _streams_for(sizes: list[int]) -> int:
     totals = itertools.accumulate(sorted(sizes, reverse=True)[:STREAMS])
     return max(1, sum(total <= _MAX_BYTES_IN_FLIGHT for total in totals))
-
-
-class _Stored(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
-def _bits_in(file: bytes) -> dict[str, tuple[str, np.ndarray]]:
-    """Each tensor's type and a view of its bits. safetensors' own loader would copy them twice."""
-    first, found = 8 + int.from_bytes(file[:8], "little"), {}
-    for name, stored in msgspec.json.decode(file[8:first], type=dict[str, _Stored]).items():
-        if stored.dtype not in codec.DTYPES:
-            raise ValueError(f"{name} has the unknown type {stored.dtype}")
-        data = memoryview(file)[first:][slice(*stored.data_offsets)]
-        bits = np.frombuffer(data, f"<i{codec.DTYPES[stored.dtype].itemsize}")
-        found[name] = (stored.dtype, bits.reshape(stored.shape))
-    return found
 
 
 def _checked_entry(manifest: Manifest, name: str) -> TensorEntry:

@@ -1,11 +1,13 @@
 """A slot is the shared memory that holds one rank's part of a snapshot."""
 
 import functools
+import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ...ops.ipc.messages import Extent
 from ...ops.quantities import format_size
+from ..backends.store import CHUNK_BYTES, Buffer
 
 # Only the data loader's workers use it.
 SHARED_MEMORY = "/dev/shm"
@@ -30,9 +32,18 @@ def reserve(fd: int, size: int) -> None:
         raise MemoryError(f"cannot allocate {format_size(size)} for a snapshot: {error.strerror}") from None
 
 
-def read_extent(fd: int, extent: Extent) -> bytes:
-    return os.pread(fd, extent.size, extent.offset)
+def map_extent(fd: int, extent: Extent) -> memoryview:
+    """Not a copy, whose page faults would cost more than its upload."""
+    skipped = extent.offset % mmap.ALLOCATIONGRANULARITY
+    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+    memory = mmap.mmap(fd, skipped + extent.size, flags, mmap.PROT_READ, offset=extent.offset - skipped)
+    return memoryview(memory)[skipped:]
 
 
-def sources_in(fd: int, files: dict[str, Extent]) -> dict[str, Callable[[], bytes]]:
-    return {name: functools.partial(read_extent, fd, extent) for name, extent in files.items()}
+def chunks_of(fd: int, extent: Extent) -> Iterator[bytes]:
+    for start in range(0, extent.size, CHUNK_BYTES):
+        yield os.pread(fd, min(CHUNK_BYTES, extent.size - start), extent.offset + start)
+
+
+def sources_in(fd: int, files: dict[str, Extent]) -> dict[str, Callable[[], Buffer]]:
+    return {name: functools.partial(map_extent, fd, extent) for name, extent in files.items()}

@@ -32,6 +32,14 @@ class Wanted(NamedTuple):
         assert shared
         bits_of(self.target).numpy()[shared.within(self.box)] = bits[shared.within(source)]
 
+    def place(self) -> np.ndarray | None:
+        """The part of the target that is the whole piece, if there is one and it has no gaps."""
+        source = Box(self.piece.offset, self.piece.shape)
+        if self.box.overlap(source) != source:
+            return None
+        part = bits_of(self.target).numpy()[(*source.within(self.box), ...)]
+        return part if part.flags.c_contiguous else None
+
 
 class StateReader(ABC):
     """Its methods raise Damaged."""

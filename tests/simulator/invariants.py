@@ -1,6 +1,7 @@
 """What must hold in every schedule."""
 
 import functools
+import io
 import itertools
 
 import msgspec
@@ -96,7 +97,7 @@ class Invariants:
     def _read(self, ref):
         try:
             files = read_manifest(self._bucket, ref).files
-            return [int(read_file(self._bucket, ref, *each)) for each in files.items()]
+            return [int(read_file(self._bucket, ref, *each, io.BytesIO).getvalue()) for each in files.items()]
         except (Damaged, msgspec.DecodeError) as error:
             self.fail("no lost commit", error)
 

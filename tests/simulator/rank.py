@@ -1,6 +1,7 @@
 """A model of a rank. It follows plans as a Session does. Its weights are a hash of the data trained on."""
 
 import functools
+import io
 import itertools
 import os
 
@@ -157,7 +158,7 @@ class ModelRank(Link):
     def _restore(self, ref):
         def read():
             name, entry = min(read_manifest(self._job.store, ref).files.items())
-            return int(read_file(self._job.store, ref, name, entry))
+            return int(read_file(self._job.store, ref, name, entry, io.BytesIO).getvalue())
 
         weights = retry(read, lambda _: self.check())
         if self.plan.rank == 0:

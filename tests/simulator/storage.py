@@ -18,7 +18,7 @@ class Bucket(Store):
         return self.files.get(key)
 
     def write(self, key, data):
-        self.files[key] = data
+        self.files[key] = bytes(data)
         self.on_change(key)
 
     def create(self, key, data):

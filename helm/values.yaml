@@ -29,7 +29,7 @@ gpuResource: nvidia.com/gpu
 # 0 is one for each GPU, or one if there is none.
 ranksPerNode: 0
 # Snapshots of a sharded model count toward the memory limit. With room for 4 times a pod's share of the state,
-# a lost node costs a few steps. With room for it once, only a killed rank does. See docs/large-models.md.
+# a lost node costs a few steps. With room for it once, only a killed rank does. See docs/guides/large-models.md.
 resources: {}
 # /dev/shm. It holds the batches of a data loader's workers, and counts toward the memory limit.
 sharedMemory: 8Gi

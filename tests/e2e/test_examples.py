@@ -94,7 +94,7 @@ def test_the_unchanged_script_passes_a_drill(node):
 def test_each_diff_in_the_docs_leads_to_a_script_that_learns(node, before, after):
     old, new = ((EXAMPLES / f"moving/{name}.py").read_text().splitlines() for name in (before, after))
     diff = list(difflib.unified_diff(old, new, lineterm="", n=99))[3:]
-    assert "\n".join(line.rstrip() for line in diff) in (ROOT / "docs/moving.md").read_text()
+    assert "\n".join(line.rstrip() for line in diff) in (ROOT / "docs/guides/moving.md").read_text()
     job = node.start(
         [*OUTLAST, "run", "--nproc-per-node=2", "--metrics-port=0", EXAMPLES / f"moving/{after}.py"]
     )

@@ -309,7 +309,7 @@ def route():
     reporter = Reporter("a", mock.Mock(), None, int)
     reporter.serve(listener)
     reporter.show(is_ready=True)
-    text = (ROOT / "docs/monitoring.md").read_text() + RELEASED.read_text()
+    text = (ROOT / "docs/reference/monitoring.md").read_text() + RELEASED.read_text()
     for path in set(re.findall(r"^(?:\| `|route GET )(/[\w/-]+)", text, re.M)):
         with contextlib.closing(http.client.HTTPConnection(*listener.getsockname(), timeout=30)) as client:
             client.request("GET", path)

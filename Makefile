@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RUNNABLE := .venv/.runnable
 
 .PHONY: demo test unit soak oldest versions gpu-test bench lint dashboard image-test clean
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/outlast demo
 
 test: $(INSTALLED)
@@ -41,10 +42,16 @@ dashboard: $(INSTALLED)
 image-test:
 	tests/image.sh
 
+# Without the frameworks and the tools, which take longer to install than the demo takes to run.
+$(RUNNABLE): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	touch $@
+	touch $@ $(RUNNABLE)
 
 .peers/.installed: $(INSTALLED) benchmarks/peers.txt
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'

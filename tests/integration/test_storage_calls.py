@@ -52,7 +52,7 @@ class FaultyStore(LocalStore):
 
             return run
 
-        for name in ("read", "write", "create", "keys", "delete"):
+        for name in ("read", "read_into", "write", "create", "keys", "delete"):
             setattr(self, name, with_fault(getattr(self, name)))
 
 

@@ -1,1 +1,1 @@
-"""Outlast against its peers, on one machine. `make bench` runs it, and docs/reference/benchmarks.md has the method."""
+"""Outlast against its peers, on one machine. docs/reference/benchmarks.md has the commands and methods."""

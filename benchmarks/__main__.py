@@ -33,6 +33,8 @@ SUITES = {
         recovery.node_kills,
         recovery.node_freezes,
         goodput.goodput,
+        goodput.hugging_face_goodput,
+        goodput.fsdp_goodput,
         steps.steps,
         host_work.host_work,
         exchange.slow_link,

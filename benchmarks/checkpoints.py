@@ -42,6 +42,7 @@ def transfers(rounds: int) -> Iterator[Figure]:
     ours, theirs = new_url(), new_url()
     saves: dict[str, list[float]] = {}
     restores: dict[str, list[float]] = {"Outlast": [], "DCP": []}
+    alone: dict[str, list[float]] = {"Outlast": []}
     # The first save of each side touches new memory.
     with Outlast(url=ours, steps=1, loops=rounds + 1, **_WORK) as job:
         saves["Outlast"] = save_times(job.finish())[1:]
@@ -52,11 +53,14 @@ def transfers(rounds: int) -> Iterator[Figure]:
             restores["Outlast"].append(restore_time(job.finish()))
         with Torchrun("with_dcp.py", task="restore", url=theirs, steps=rounds + 1, **_WORK) as job:
             restores["DCP"].append(restore_time(job.finish()))
-        for times, seconds in zip((restores, saves), plain_times(ours), strict=True):
+        with Outlast(url=ours, ranks=1, steps=rounds + 1, **_WORK) as job:
+            alone["Outlast"].append(restore_time(job.finish()))
+        for times, seconds in zip((alone, saves), plain_times(ours), strict=True):
             times.setdefault("the same bytes by bare HTTP", []).append(seconds)
     discard(ours, theirs)
     yield Figure("save, to its commit", "s", saves)
-    yield Figure("cold restore", "s", restores)
+    yield Figure("cold restore, on two ranks", "s", restores)
+    yield Figure("cold restore, on one rank", "s", alone)
 
 
 def save_times(job: Job) -> list[float]:

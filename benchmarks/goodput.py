@@ -1,19 +1,21 @@
-"""Useful steps with a rank killed every ten seconds, as a share of those of plain DDP with no fault."""
+"""Useful steps with a rank killed every ten seconds, as a share of those of torchrun with no fault."""
 
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 from .figures import Figure
 from .jobs import Job
-from .sides import Dlrover, Outlast, Torchft, Torchrun
+from .sides import OWN_TORCHRUN, Dlrover, Outlast, Torchft, Torchrun
 
 _PERIOD_S = 10
 _CALM_TURN_S = 4
 _WORK = {"model": "gpt"}
 # A save to the local disk is cheap, so a plain script does well to make many.
 _PLAIN = _WORK | {"save_every": 5}
+_INTERVALS = (5, 15)
 
 
 def goodput(rounds: int) -> Iterator[Figure]:
@@ -24,8 +26,31 @@ def goodput(rounds: int) -> Iterator[Figure]:
         "torchrun": lambda: Torchrun(**_PLAIN),
         "DLRover": lambda: Dlrover(**_PLAIN),
     }
+    yield Figure("goodput with a kill every 10 s", "%", _beside(Torchrun(**_WORK), sides, rounds))
+
+
+def hugging_face_goodput(rounds: int) -> Iterator[Figure]:
+    script = "with_hugging_face.py"
+    plain = partial(Torchrun, script, program=OWN_TORCHRUN, **_WORK)
+    sides = {"Outlast, `--protect`": partial(Outlast, script, flags=["--protect"], **_WORK)}
+    sides |= {f"torchrun, saving every {each}": partial(plain, save_every=each) for each in _INTERVALS}
+    yield Figure("Hugging Face: goodput with a kill every 10 s", "%", _beside(plain(), sides, rounds))
+
+
+def fsdp_goodput(rounds: int) -> Iterator[Figure]:
+    script = "with_fsdp_loop.py"
+    sides = {"Outlast, `Guard`": partial(Outlast, script, has_guard=True, save_every=100, **_WORK)}
+    for name, peer in (("torchrun", Torchrun), ("DLRover", Dlrover)):
+        for each in _INTERVALS:
+            sides[f"{name}, saving every {each}"] = partial(peer, script, save_every=each, **_WORK)
+    yield Figure(
+        "FSDP2: goodput with a kill every 10 s", "%", _beside(Torchrun(script, **_WORK), sides, rounds)
+    )
+
+
+def _beside(calm: Job, sides: Mapping[str, Callable[[], Job]], rounds: int) -> dict[str, list[float]]:
     samples = {}
-    with Torchrun(**_WORK) as calm:
+    with calm:
         calm.wait_for_steps(2)
         for side, start in sides.items():
             calm.freeze()
@@ -37,7 +62,7 @@ def goodput(rounds: int) -> Iterator[Figure]:
                     rate, after = _rate_after_a_kill(job), _calm_rate(calm, job)
                     samples[side].append(100 * rate / statistics.mean([before, after]))
                     before = after
-    yield Figure("goodput with a kill every 10 s", "%", samples)
+    return samples
 
 
 def _calm_rate(calm: Job, other: Job) -> float:

@@ -111,8 +111,8 @@ class Torchft(Job):
 
 
 class Dlrover(Job):
-    def __init__(self, **options: Any) -> None:
-        super().__init__("with_ddp.py", **options)
+    def __init__(self, script: str = "with_ddp.py", **options: Any) -> None:
+        super().__init__(script, **options)
         port, name = free_port(), f"bench-{uuid.uuid4().hex[:8]}"
         master = ["-m", "dlrover.python.master.main", "--platform=local", "--node_num=1"]
         self.spawn([PEERS / "python", *master, f"--port={port}", f"--job_name={name}"])

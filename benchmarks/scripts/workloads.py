@@ -17,6 +17,7 @@ _DEFAULTS = {
     "save_every": 10**9,
     "micro_batches": 2,
     "exact": True,
+    "has_guard": False,
     "loops": 1,
     "bucket_mib": 25,
 }

@@ -14,8 +14,8 @@ API = sections(page("api.md"), 3)
 RESULTS = (trainer.Step, trainer.Loaded, trainer.Logger)
 
 
-def anchors(page):
-    headings = re.findall("^#+ (.*)", page.read_text(), re.M)
+def anchors(file):
+    headings = re.findall("^#+ (.*)", file.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -29,11 +29,11 @@ def call_of(name, function):
 
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = []
-    for page in (ROOT / "README.md", *PAGES):
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
+    for file in (ROOT / "README.md", *PAGES):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", file.read_text()):
+            target = file.parent / path if path else file
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {path}#{anchor}")
+                broken.append(f"{file.name}: {path}#{anchor}")
     assert broken == []
 
 

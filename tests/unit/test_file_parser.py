@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -39,7 +40,7 @@ def whole(names):
 
 def cut(data, places):
     edges = [0, *sorted(places), len(data)]
-    return [data[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    return [data[start:end] for start, end in itertools.pairwise(edges)]
 
 
 @given(st.lists(st.integers(0, len(FILE))), st.sets(st.sampled_from(sorted(STORED)), min_size=1))

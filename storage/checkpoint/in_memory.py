@@ -18,6 +18,7 @@ from .shards import box_of
 from .state_reader import StateReader, Wanted
 
 _ALIGNMENT = 64
+_MAX_SIZE = 2**50
 
 
 class Entry(NamedTuple):
@@ -119,5 +120,15 @@ class MemoryReader(StateReader):
             data = self._read_index(shard)
             if xxhash.xxh3_64_digest(data[8:]) != data[:8]:
                 raise ValueError(f"the index of shard {shard} does not match its checksum")
-            self._indexes[shard] = msgspec.msgpack.decode(data[8:], type=_Index)
+            index = msgspec.msgpack.decode(data[8:], type=_Index)
+            if not all(map(_is_possible, index.entries.values())):
+                raise ValueError(f"the index of shard {shard} gives a wrong type or size")
+            self._indexes[shard] = index
         return self._indexes[shard]
+
+
+def _is_possible(entry: Entry) -> bool:
+    dtype, shape, box, start = entry
+    sizes = (*shape, *box.offset, *box.shape, start, math.prod(shape), math.prod(box.shape))
+    agrees_on_dimensions = len(shape) == len(box.offset) == len(box.shape)
+    return dtype in codec.DTYPES and agrees_on_dimensions and all(0 <= each < _MAX_SIZE for each in sizes)

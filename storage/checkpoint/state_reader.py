@@ -70,8 +70,9 @@ class StateReader(ABC):
                         box, sharded[name] = box_of(template), template
                     elif rank is not None and local_of(template).shape == shape:
                         sharded[name] = template  # A rank's own state has only its shard.
+                pieces = self._pieces(name, box, rank)  # It checks the shape before that is allocated.
                 targets[name] = target = torch.empty(box.shape, dtype=codec.DTYPES[dtype], device="cpu")
-                for piece in self._pieces(name, box, rank):
+                for piece in pieces:
                     if box.overlap(Box(piece.offset, piece.shape)):
                         wanted.setdefault(piece.file, []).append(Wanted(name, piece, target, box))
             return targets[name]

@@ -5,8 +5,12 @@ import json
 import os
 import shutil
 import socket
+import ssl
+import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -21,11 +25,14 @@ from outlast.cli.common.parsing import Parser
 from outlast.cli.launch import run_flags
 from outlast.daemon.net import protocol
 from outlast.daemon.net.message_socket import MessageSocket
+from outlast.daemon.net.trust import PublishedTrust
 from outlast.ops import OutlastError
+from outlast.ops.errors import UsageError
 from outlast.ops.ipc import messages
 from outlast.ops.ipc.framing import frame
 from outlast.storage import Journal, open_store
 from outlast.storage.checkpoint import codec
+from outlast.storage.checkpoint.in_memory import BufferLayout, MemoryReader
 from outlast.storage.checkpoint.manifest import Damaged, describe
 from outlast.storage.checkpoint.reader import Reader
 from outlast.storage.run.record import Peer
@@ -154,6 +161,7 @@ def test_the_codec_gives_a_value_or_a_value_error(tree):
 
 
 POSITION = messages.Position(0, 1, 2)
+LABEL = messages.Label(run_id="", source="salvage", position=POSITION, phase=0, skips=(), splits=(), shards=1)
 MESSAGES = [
     protocol.RankMessage(0, messages.Ready(position=POSITION, served_step=1, skips=(messages.Span(1, 2),))),
     protocol.RankMessage(
@@ -166,6 +174,7 @@ MESSAGES = [
         0, messages.Plan(run_id="", term=1, generation=1, world_size=1, position=POSITION, action="train")
     ),
     protocol.JobStatus(),
+    protocol.Idle(1, (messages.Held(LABEL, 0),)),
 ]
 
 
@@ -179,6 +188,56 @@ def test_a_message_socket_delivers_what_came_before_a_bad_message_and_then_close
         theirs.sendall(frame(message) + len(body).to_bytes(4, "little") + body + noise + b"\xff" * 5000)
         assert channel.receive()[0] == message
         assert channel.is_garbled and not channel.is_open
+
+
+def without_tuples(value):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(value))
+
+
+@examples(200)
+@given(st.data())
+def test_a_bad_index_of_a_snapshot_in_memory_is_called_damaged(data):
+    tree, tensors = codec.encode({"weight": torch.ones(2, 3), "step": torch.tensor(7)})
+    layout = BufferLayout(tensors)
+    body = msgspec.msgpack.encode((tree, b"null", mutate(data, without_tuples(layout.entries))))
+
+    def open_buffer(_):
+        os.ftruncate(fd := os.memfd_create("snapshot"), layout.size)
+        return fd
+
+    with contextlib.suppress(Damaged):
+        MemoryReader(1, 0, lambda _: xxhash.xxh3_64_digest(body) + body, open_buffer).read()
+
+
+@examples(100)
+@given(st.integers(0, 400), st.integers(0, 40), st.binary(max_size=8), st.booleans())
+def test_a_damaged_certificate_raises_nothing(start, length, noise, is_server):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        ours, theirs = (PublishedTrust(open_store(folder), name * 12) for name in "ab")
+        good = theirs.me.certificate
+        open_store(folder).write(
+            f"agents/{theirs.me.name}.pem", good[:start] + noise + good[start + length :]
+        )
+        context = ours.context_for(theirs.me.name, is_server)
+        assert context is None or context.verify_mode == ssl.CERT_REQUIRED
+
+
+URL_PARTS = ["/", "//", "@", ":", "?", "..", " ", "%2F", "\n", "é", "bucket", "-", "a.dfs.core.windows.net"]
+
+
+@examples(300)
+@given(st.sampled_from(["s3", "gs", "GCS", "az", "abfss"]), st.lists(st.sampled_from(URL_PARTS), max_size=6))
+def test_a_url_gives_a_bucket_and_a_plain_prefix_or_is_refused(scheme, parts):
+    def opened(*names):
+        return names[-2:]
+
+    # No cloud's client is imported, let alone started.
+    stores = SimpleNamespace(S3Store=opened, GcsStore=opened, AzureStore=opened)
+    modules = {f"outlast.storage.backends.{name}": stores for name in ("s3", "gcs", "azure")}
+    with mock.patch.dict(sys.modules, modules), contextlib.suppress(UsageError):
+        bucket, prefix = open_store(f"{scheme}://{''.join(parts)}")
+        assert bucket.isascii() and not set(bucket) & set("/@:?% ")
+        assert prefix.isprintable() and not (prefix and {"", ".", ".."} & set(prefix.split("/")))
 
 
 typed = st.text(max_size=20) | st.text("0123456789:,=.-e smhGi[]~/", max_size=12)

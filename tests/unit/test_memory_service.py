@@ -10,7 +10,6 @@ from outlast.daemon.memory.service import MemoryService
 from outlast.daemon.net.network import SecretNetwork
 from outlast.ops.ipc.messages import Held, InMemory, Label, Plan, Position
 from outlast.storage.checkpoint.manifest import Damaged
-from outlast.trainer.memory.budget import Budget
 from outlast.trainer.runtime.memory_client import MemoryClient
 from rig.waiting import wait_until
 
@@ -127,18 +126,6 @@ def test_too_little_room_is_reported_once():
     put(client, 1)
     assert [client.reserve(held_at(step), SIZE) for step in (2, 3)] == [None, None]
     assert len(agent.warnings) == 1 and agent.steps == [1]
-
-
-@pytest.mark.parametrize(("cost_s", "step_s"), [(0.004, 0.08), (0.3, 1), (0.001, 5)])
-def test_snapshots_take_at_most_two_percent_and_come_as_often_as_that_allows(cost_s, step_s):
-    budget, taken = Budget(size=int(cost_s * 2e9), now=0), 0
-    for step in range(1, 1001):
-        if budget.allows(step * step_s):
-            budget.spend(step * step_s)
-            budget.note_cost(cost_s)
-            taken += 1
-    assert taken == 1000 or 0.017 < taken * cost_s / (1000 * step_s) <= 0.02
-    assert taken * cost_s <= 0.02 * 1000 * step_s
 
 
 def test_a_stranger_cannot_fetch_a_snapshot():

@@ -36,12 +36,10 @@ class AzureStore(BucketStore):
         self._clients = Clients(lambda: _new_client(account))
 
     def _get(self, name: str, limit: int, sink: Sink) -> None:
-        async def show_progress(*_: int | None) -> None:
-            self.on_progress()
-
         async def get(container: ContainerClient) -> None:
-            download: Any = await container.download_blob(name, 0, limit, progress_hook=show_progress)
-            await download.readinto(sink)
+            async for chunk in (await container.download_blob(name, 0, limit)).chunks():
+                sink.write(chunk)
+                self.on_progress()
 
         self._call(get)
 

@@ -168,7 +168,9 @@ def test_pods_train_through_faults_and_an_upgrade_while_prometheus_tells_the_tru
         assert prometheus.number(f"resets(sum(max by (cause) (outlast_{counter}))[10m:1s])") == 0
     assert prometheus.query("outlast_train_metric")[0]["metric"]["name"] == AWKWARD
     assert prometheus.query("outlast_run_info")[0]["metric"]["url"] == pods.url
-    assert queries_without_data(prometheus, start) == []
+    # Only a sharded model takes snapshots in memory.
+    (empty,) = queries_without_data(prometheus, start)
+    assert "outlast_snapshot_age_seconds{" in empty
     assert {rule["health"] for group in prometheus.get("rules")["groups"] for rule in group["rules"]} == {
         "ok"
     }

@@ -89,12 +89,13 @@ def test_any_error_in_an_upload_is_reported_and_the_upload_is_made_again(make, o
 def test_a_cancelled_upload_starts_no_further_file_reports_nothing_and_leaves_nothing():
     store, started, may_go_on, reports = Bucket(), [], threading.Event(), []
     store.on_change = lambda key: (started.append(key), may_go_on.wait())
-    files = {f"{number}.safetensors": Extent(0, 0) for number in range(100)}
+    files = {f"{number}.safetensors": Extent(0, 1) for number in range(100)}
     share = Share(
         position=Position(0, 0, 0), incident=False, files=files, checksums={}, contents=Contents(b"", {})
     )
     uploader = Uploader(store, reports.append, reports.append)
-    uploader.hold(0, slot := new_slot(), share)
+    os.ftruncate(slot := new_slot(), 1)
+    uploader.hold(0, slot, share)
     uploader.start(StartUpload("checkpoints/x", (0,), False))
     wait_until(lambda: started, "the first file")
     uploader.cancel()
@@ -144,6 +145,8 @@ def test_the_limit_counts_the_state_of_every_rank(monkeypatch):
 def test_a_journal_entry_or_a_message_that_could_not_be_read_is_not_written(make, monkeypatch):
     (trainer := make()).fit(5)
     monkeypatch.setenv("OUTLAST_KEEP_LAST", "100")
+    # The refused commit never frees the slot, so the next save may wait all of this time.
+    monkeypatch.setattr("outlast.trainer.checkpoint.cadence._UPLOAD_WAIT_S", 3)
     monkeypatch.setattr(journal, "MAX_ENTRY_BYTES", 4096)
     with pytest.raises(OutlastError, match=r"limit of 4\.0 KiB. Its largest part is `checkpoints`"):
         make().fit(500)

@@ -16,6 +16,7 @@ from .jobs import Job
 from .sides import new_url
 
 _CALM_S = 10
+_CERTIFICATES_AFTER_S = 10
 _STARTED_AT_ONCE = 4
 
 
@@ -38,6 +39,11 @@ class LightJob(Job):
             lambda: len(Journal(open_store(self.url)).read_existing().nodes) == self.size, "the placement"
         )
         time.sleep(1)
+
+    def settle(self) -> None:
+        """After a change of nodes, agents read the certificates that the next election will need."""
+        time.sleep(_CERTIFICATES_AFTER_S)
+        self.wait_for(lambda: len(self.stamps("request", time.monotonic() - 2)) < 8, "calm storage")
 
     def kill_one(self, coordinator: bool) -> float:
         name = Journal(open_store(self.url)).read_existing().coordinator.name
@@ -63,11 +69,14 @@ def scale(rounds: int) -> Iterator[Figure]:
     for nodes in (8, 64, 256):
         with LightJob(nodes) as job:
             job.fill()
+            job.settle()
             side, since = f"{nodes} nodes", time.monotonic()
             time.sleep(_CALM_S)
             calm.samples[side] = [len(job.stamps("request", since)) / _CALM_S]
             for is_coordinator, (seconds, requests) in regroups.items():
                 for _ in range(rounds):
+                    if is_coordinator:
+                        job.settle()
                     killed_at = job.kill_one(is_coordinator)
                     done_at = job.regrouped(nodes - 1, killed_at)
                     made = [each for each in job.stamps("request", killed_at) if each.time <= done_at]

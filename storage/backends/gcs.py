@@ -69,7 +69,7 @@ class _SingleTryFileSystem(GCSFileSystem):
         data: Any = None,
         read_body: Callable[[Any], Awaitable[None]] | None = None,
         **query: str | None,
-    ) -> tuple[int, Any, Any, bytes | None]:
+    ) -> tuple[int, Any, Any, Any]:
         if data is None:
             timeout = aiohttp.ClientTimeout(connect=BASE_TIMEOUT_S, sock_read=BASE_TIMEOUT_S)
         else:

@@ -11,6 +11,7 @@ _PEER_ERROR = re.compile(
 # NCCL's calls return at once. A rank that waits for its peers then stops at its next read of the device.
 _DEVICE_READS = (
     r'trainer/common/tensors\.py", line \d+ in (numbers_in|have_same_bits)',
+    r'trainer/common/results\.py", line \d+ in unpack',
     r'trainer/distributed/gradients\.py", line \d+ in is_finite',
     r'trainer/(api/guard_workload|integrations/workload)\.py", line \d+ in (agree|<listcomp>)',
     r"torch/cuda/(__init__|streams)\.py\", line \d+ in synchronize",

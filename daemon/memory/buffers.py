@@ -11,6 +11,7 @@ from typing import Literal
 
 import xxhash
 
+from ...ops import memfd
 from ...ops.ipc.memory_messages import Lease
 from ...ops.ipc.messages import Held
 from ...ops.quantities import format_size
@@ -41,7 +42,7 @@ class Buffer:
         self.number, self.size, self.origin, self.start = next(_numbers), size, origin, start
         # None while it is being filled for the first time.
         self.contents: Contents | None = None
-        self.fd = os.memfd_create(BUFFER_NAME)
+        self.fd = memfd.create(BUFFER_NAME)
         weakref.finalize(self, os.close, self.fd)
         reserve(self.fd, max(size, 1))
         self.data = memoryview(mmap.mmap(self.fd, max(size, 1)))[:size]

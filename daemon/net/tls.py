@@ -1,7 +1,6 @@
 """An agent's key and certificate, and TLS sockets that act as plain ones do."""
 
 import datetime
-import os
 import socket
 import ssl
 import threading
@@ -12,6 +11,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+
+from ...ops import memfd
 
 # A key ends with its process, so a certificate needs no expiry, and the nodes' clocks need not agree.
 _VALID_FROM, _VALID_UNTIL = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 12, 31)
@@ -53,7 +54,7 @@ def new_context(me: Identity, trusted: bytes | None, is_server: bool) -> ssl.SSL
         context.verify_mode = ssl.CERT_REQUIRED
         context.load_verify_locations(cadata=trusted.decode("ascii"))
     # `ssl` takes a key only from a path.
-    with open(os.memfd_create("outlast-key"), "wb", buffering=0) as file:
+    with open(memfd.create("outlast-key"), "wb", buffering=0) as file:
         file.write(me.certificate + me.key)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -18,6 +18,7 @@ _FOLDER = "agents"
 _NAME = re.compile(r"[0-9a-f]{12}")
 _MAX_CERTIFICATE_BYTES = 4096
 _LIST_EVERY_S = 0.1
+_MAX_WAIT_S = 5
 _LEARN_AGAIN_S = 5
 
 
@@ -106,12 +107,17 @@ class PublishedTrust(Trust):
     def _is_listed(self, name: str) -> bool:
         """Callers share one listing, so a flood of made-up names costs few requests and holds nobody up."""
         asked_at = time.monotonic()
-        with self._listing:
+        # Or callers would pile up, each with a thread and a socket, while storage hangs.
+        if not self._listing.acquire(timeout=_MAX_WAIT_S):
+            raise StorageError(f"cannot list {self._store.url_of(_FOLDER)} in time", refused=False)
+        try:
             if _key(name) not in self._listed and self._listed_at < asked_at:
                 time.sleep(max(0, self._listed_at + _LIST_EVERY_S - time.monotonic()))
                 started = time.monotonic()
                 self._listed, self._listed_at = frozenset(self._store.keys(_FOLDER)), started
             return _key(name) in self._listed
+        finally:
+            self._listing.release()
 
 
 def _key(name: str) -> str:

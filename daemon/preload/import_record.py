@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from ...ops import memfd
 from ...ops.ipc.rank_progress import Phase, RankProgress
 
 
@@ -32,7 +33,7 @@ class ImportRecord:
     """A file in memory, which processes share by forking."""
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("outlast-imports")
+        self._fd = memfd.create("outlast-imports")
         fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_APPEND)
 
     def append(self, entry: Entry) -> None:

@@ -8,6 +8,7 @@ import time
 
 import psutil
 
+from ...ops import memfd
 from ...ops.ipc.messages import FromRank, StepDone, ToRank
 from ...ops.ipc.rank_progress import RankProgress
 from ..net.message_socket import MessageSocket
@@ -30,9 +31,9 @@ class Rank(TrackedRank):
         self.read_after = self._stepped_at = 0.0
         ours, self._their_channel = socket.socketpair()
         self.channel = MessageSocket(ours, FromRank)
-        self._progress_fd = os.memfd_create("outlast-progress")
+        self._progress_fd = memfd.create("outlast-progress")
         self.progress = RankProgress(self._progress_fd)
-        self._stack_fd = os.memfd_create("outlast-stack")
+        self._stack_fd = memfd.create("outlast-stack")
         self._their_parent_pipe, self._parent_pipe = os.pipe()
 
     def their_fds(self, memory_fd: int) -> list[int]:

@@ -5,6 +5,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterator
 
+from ...ops import memfd
 from ...ops.ipc.messages import Extent
 from ...ops.quantities import format_size
 from ..backends.store import CHUNK_BYTES, Buffer
@@ -21,7 +22,7 @@ def new_slot() -> int:
 
     The file has no name, so the kernel frees it however its holders die.
     """
-    return os.memfd_create("outlast-slot")
+    return memfd.create("outlast-slot")
 
 
 def reserve(fd: int, size: int) -> None:

@@ -92,7 +92,7 @@ def test_no_thread_touches_the_first_gpu_to_pin_or_unpin(monkeypatch):
     def call(name):
         return lambda *_: calls.append((name, getattr(current, "index", 0))) or 0
 
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, **_: SimpleNamespace(device=device))
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(current, "index", device.index))
     runtime = SimpleNamespace(cudaHostRegister=call("pin"), cudaHostUnregister=call("unpin"))
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)

@@ -26,7 +26,7 @@ from outlast.cli.launch import run_flags
 from outlast.daemon.net import protocol
 from outlast.daemon.net.message_socket import MessageSocket
 from outlast.daemon.net.trust import PublishedTrust
-from outlast.ops import OutlastError
+from outlast.ops import OutlastError, memfd
 from outlast.ops.errors import UsageError
 from outlast.ops.ipc import messages
 from outlast.ops.ipc.framing import frame
@@ -202,7 +202,7 @@ def test_a_bad_index_of_a_snapshot_in_memory_is_called_damaged(data):
     body = msgspec.msgpack.encode((tree, b"null", mutate(data, without_tuples(layout.entries))))
 
     def open_buffer(_):
-        os.ftruncate(fd := os.memfd_create("snapshot"), layout.size)
+        os.ftruncate(fd := memfd.create("snapshot"), layout.size)
         return fd
 
     with contextlib.suppress(Damaged):

@@ -128,6 +128,20 @@ def test_known_agents_connect_while_storage_is_down(store, serve):
     assert not server.refusals
 
 
+def test_callers_do_not_pile_up_while_storage_hangs(store, serve, monkeypatch):
+    monkeypatch.setattr("outlast.daemon.net.trust._MAX_WAIT_S", 0.1)
+    monkeypatch.setattr(connections, "_TIMEOUT_S", 3600)
+    server, new, keys, may_answer = serve(member(store)), member(store), store.keys, threading.Event()
+    store.keys = lambda folder: may_answer.wait() and keys(folder)
+    with contextlib.ExitStack() as held:
+        held.callback(may_answer.set)
+        callers = [held.enter_context(socket.create_connection(server.address)) for _ in range(20)]
+        for caller in callers:
+            framing.send(caller, connections._introduction(new))
+        wait_until(lambda: len(select.select(callers, [], [], 0)[0]) == 19, "all but one to be turned away")
+    assert server.admits(new)
+
+
 def test_idle_and_stalled_connections_do_not_keep_a_member_out(store, serve, monkeypatch):
     monkeypatch.setattr(connections, "_TIMEOUT_S", 3600)
     server, friend = serve(member(store)), member(store)

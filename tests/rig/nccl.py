@@ -84,6 +84,8 @@ class ProcessGroup:
         )
 
     def alltoall_base(self, incoming, outgoing, *sizes):
+        if not (self._is_blocking or any(sizes)):
+            raise RuntimeError("NCCL Error 7: NCCL operation in progress")
         return self._enqueue(
             "alltoall", incoming, lambda gloo, out: gloo.alltoall_base(out, outgoing, *sizes)
         )

@@ -12,6 +12,7 @@ import pytest
 
 from outlast.daemon.control.run_state import Rules
 from outlast.daemon.settings import Command, Pool, Settings, Timeouts
+from outlast.ops import memfd
 from outlast.ops.ipc.messages import Hello
 from outlast.storage.run.record import Retention
 
@@ -166,7 +167,7 @@ class Job:
         return kind == "nan" or batch in self.bad_batches, kind == "poisoned"
 
     def new_slot(self):
-        self._slots.append(os.memfd_create("slot"))
+        self._slots.append(memfd.create("slot"))
         return self._slots[-1]
 
     def trace(self, process, what, detail):

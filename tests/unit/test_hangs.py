@@ -8,6 +8,7 @@ from outlast.daemon.health.peer_errors import is_waiting
 from outlast.daemon.settings import Timeouts
 from outlast.ops.ipc.rank_progress import Phase, RankProgress
 from outlast.trainer.api.guard_workload import GuardWorkload
+from outlast.trainer.common.results import unpack
 from outlast.trainer.common.tensors import numbers_in
 from outlast.trainer.data.batches import read
 from outlast.trainer.distributed.gradients import is_finite
@@ -52,7 +53,7 @@ def test_time_that_the_agent_itself_spent_frozen_is_not_held_against_a_rank():
 
 
 @pytest.mark.parametrize(
-    "function", [numbers_in, is_finite, GuardWorkload.agree, FrameworkWorkload.agree, read]
+    "function", [numbers_in, unpack, is_finite, GuardWorkload.agree, FrameworkWorkload.agree, read]
 )
 def test_a_rank_that_reads_its_device_is_taken_to_wait_for_its_peers(function):
     code = function.__code__

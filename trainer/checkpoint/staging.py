@@ -12,13 +12,14 @@ from ...ops.background import in_background
 from ...storage.checkpoint.layout import Box, ShareLayout
 from ...storage.checkpoint.shards import box_of, local_of
 from ...storage.checkpoint.slot import reserve
+from ..common.devices import copy_stream
 from ..common.torch_private import copy_each
 
 
 class Staging:
     def __init__(self, slot_fd: int, device: torch.device) -> None:
         self._slot_fd = slot_fd
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = copy_stream(device) if device.type == "cuda" else None
         self.memory: mmap.mmap | None = None
         self._unpin: Callable[[], Any] = lambda: None
 

@@ -79,7 +79,9 @@ class Nccl(Backend):
         It only starts the collectives. If one never ends, neither does the group's first.
         """
         for size in _WARM_UP_BYTES:
-            data = torch.zeros(max(1, size // 4 // world_size) * world_size, device=device)
+            parts = [max(1, size // 4 // world_size)] * world_size
+            data = torch.zeros(sum(parts), device=device)
             self.handle.allreduce([data])
             self.handle.broadcast(data, 0)
-            self.handle.alltoall_base(torch.empty_like(data), data, [], [])
+            # Given no sizes, torch takes "in progress" from a non-blocking NCCL 2.28 for an error.
+            self.handle.alltoall_base(torch.empty_like(data), data, parts, parts)

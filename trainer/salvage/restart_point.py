@@ -13,6 +13,7 @@ import torch
 
 from ...ops.ipc.messages import Position
 from ..checkpoint.staging import on_stream
+from ..common.devices import copy_stream
 from ..distributed.group import Group
 from ..state.state import State
 from .early_state import EarlyState, TooLarge
@@ -90,7 +91,7 @@ class RestartPoint:
         """For copying the point's state while the training stream is stuck in a collective."""
         if not self._kept_event:
             return contextlib.nullcontext()
-        stream = torch.cuda.Stream(self._device)
+        stream = copy_stream(self._device)
         stream.wait_event(self._kept_event)
         return on_stream(stream)
 

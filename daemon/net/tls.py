@@ -5,7 +5,7 @@ import socket
 import ssl
 import threading
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
@@ -65,9 +65,11 @@ class TlsSocket(ssl.SSLSocket):
 
     _using: threading.Lock
 
-    def do_handshake(self, block: bool = False) -> None:
-        self._using = threading.Lock()  # `ssl` never calls __init__.
-        super().do_handshake(block)
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        # `ssl` never calls __init__, and reads before any handshake if the peer has reset the connection.
+        self = super().__new__(cls, *arguments, **options)
+        self._using = threading.Lock()
+        return self
 
     def recv(self, buflen: int = 1024, flags: int = 0) -> bytes:
         try:

@@ -3,6 +3,7 @@
 import contextlib
 import select
 import socket
+import struct
 import threading
 
 import pytest
@@ -126,6 +127,17 @@ def test_known_agents_connect_while_storage_is_down(store, serve):
     with pytest.raises(ConnectionResetError):
         connect(new, server.address, TIMEOUT_S)
     assert not server.refusals
+
+
+def test_a_caller_that_resets_its_connection_before_the_handshake_is_an_ordinary_error(store):
+    context = member(store).context_for_strangers()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as caller:
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            plain = listener.accept()[0]
+        assert select.select([plain], [], [], TIMEOUT_S)[0]
+        with plain, pytest.raises(OSError):
+            context.wrap_socket(plain, server_side=True)
 
 
 def test_callers_do_not_pile_up_while_storage_hangs(store, serve, monkeypatch):

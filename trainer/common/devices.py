@@ -1,4 +1,4 @@
-"""Tells a tensor on an accelerator from one on the host, and moves one there."""
+"""Tells a tensor on an accelerator from one on the host, and copies between the two."""
 
 import torch
 

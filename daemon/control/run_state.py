@@ -182,6 +182,9 @@ class RunState:
             self._begin_phase()
         if (not self.hello or self.hello.phase != hello.phase) and (changes := self._changes_in(hello)):
             self.emit("changes_accepted", self.saved_step or 0, changes="; ".join(changes))
+            if kept := [each for each in changes if each.startswith(hello.restored_names)]:
+                message = f"the optimizer keeps the checkpoint's settings, in spite of {'; '.join(kept)}"
+                self.emit("warning", self.saved_step or 0, message=message)
         if hello != self.hello and hello.phase == len(self.run.record.phases):
             settings = {"run": self.rules.settings, "script": hello.identity | hello.settings}
             self.reports["settings.json"] = json.dumps(settings, indent=2)

@@ -73,6 +73,8 @@ class Hello(Struct, frozen=True, tag=True, kw_only=True):
     """A rank has entered a training loop."""
 
     identity: dict[str, str]
+    # The names in it whose values a restore overwrites, so that --accept-changes cannot apply them.
+    restored_names: tuple[str, ...] = ()
     # Such as "1000 steps". On resume, it distinguishes a finished loop from one with a new target.
     target: str
     total_steps: int

@@ -8,6 +8,8 @@ FORMAT_VERSION = 1
 
 # The names in a run's identity that tell how its first ranks shared a DataLoader's batches.
 LAYOUT_PREFIX = "loader's "
+# Those that give a protected trainer's hyperparameters on those ranks.
+TRAINER_PREFIX = "trainer's "
 
 
 class Span(Struct, frozen=True, array_like=True):

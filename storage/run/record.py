@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from ...ops.errors import UsageError
-from ...ops.schema.stored import LAYOUT_PREFIX, CheckpointRef, MeshShape, Ranking, Span, Split
+from ...ops.schema.stored import LAYOUT_PREFIX, TRAINER_PREFIX, CheckpointRef, MeshShape, Ranking, Span, Split
 from ...ops.schema.tally import Tally
 
 KEPT_INCIDENTS = 10
@@ -123,9 +123,10 @@ class RunRecord(Struct, frozen=True, kw_only=True):
         return replace(self, **asdict(self.phases[number])) if number < len(self.phases) else self
 
     def layouts(self) -> list[dict[str, str]]:
-        """For each phase that has a checkpoint, what its identity says of its DataLoader."""
+        """For each phase that has a checkpoint, what its identity says that a resize must not change."""
         identities = [phase.identity for phase in self.phases] + [self.identity] * bool(self.checkpoints)
-        return [{k: v for k, v in each.items() if k.startswith(LAYOUT_PREFIX)} for each in identities]
+        prefixes = LAYOUT_PREFIX, TRAINER_PREFIX
+        return [{k: v for k, v in each.items() if k.startswith(prefixes)} for each in identities]
 
     def folders(self) -> set[str]:
         refs = (*self.all_checkpoints(), *self.abandoned, *self.incidents)

@@ -59,6 +59,26 @@ def test_it_resumes_with_its_data_its_seeds_and_its_own_state(train, tmp_path):
         train(20, lr=0.1)
 
 
+def test_it_says_that_an_accepted_learning_rate_is_not_applied(train, tmp_path, monkeypatch):
+    train(4)
+    monkeypatch.setenv("OUTLAST_ACCEPT_CHANGES", "1")
+    changed, calm = train(8, lr=0.5)[0], train(8, url="calm")[0]
+    assert torch.equal(changed[0].weight, calm[0].weight)
+    (warning,) = [each for each in listed("events", tmp_path / "run") if each["kind"] == "warning"]
+    assert "keeps the checkpoint's settings" in warning["message"] and "now 0.5" in warning["message"]
+
+
+@pytest.mark.parametrize(("size", "warnings"), [(4, 0), (5, 1)])
+def test_it_warns_once_of_a_batch_that_the_ranks_cannot_share_evenly(node, size, warnings):
+    (script := node.folder / "uneven.py").write_text(
+        "import torch\nfrom outlast.trainer import Batches, Guard, init\ninit()\n"
+        f"guard = Guard({{'model': torch.nn.Linear(1, 1)}}, data=Batches(torch.ones(21), {size}))\n"
+        "for step in guard.steps(8):\n    guard.batch\n"
+    )
+    events = node.run(script=script).finish().events("warning")
+    assert [f"--world-size-divides {size}" in each["message"] for each in events] == [True] * warnings
+
+
 def test_a_nan_is_rolled_back_and_one_that_comes_again_has_its_batch_skipped(train, tmp_path):
     injected = []
     once, done = train(

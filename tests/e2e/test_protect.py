@@ -171,6 +171,20 @@ def test_a_batch_that_stays_non_finite_is_skipped_under_plain_python(node, optio
     assert "\nTraceback" not in job.stderr
 
 
+@pytest.mark.parametrize("options", cases({"Lightning": LIGHTNING}, {"Hugging Face": HF}))
+def test_another_learning_rate_is_refused_unless_a_resize_may_explain_it(node, options):
+    def start(ranks, rate, *flags):
+        return run(node, ranks, "--no-auto-preload", *flags, lr=rate, **options)
+
+    first = start(1, 0.01).finish()
+    assert "optimizer 0: lr: was 0.01, now 0.02" in start(1, 0.02).error(2)
+    resized = start(2, 0.02).finish()
+    assert resized.weights == first.weights
+    assert ["lr is 0.02, not 0.01" in each for each in warnings_of(resized)] == [True]
+    (warning,) = warnings_of(start(1, 0.03, "--accept-changes").finish())
+    assert "keeps the checkpoint's settings" in warning and "was 0.01, now 0.03" in warning
+
+
 @soak
 @pytest.mark.parametrize(
     "options",

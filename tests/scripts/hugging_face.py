@@ -100,7 +100,7 @@ arguments = {
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 2,
     "num_train_epochs": 3,
-    "learning_rate": 3e-3,
+    "learning_rate": option("lr", 3e-3),
     "warmup_steps": 2,
     "lr_scheduler_type": "cosine",
     "logging_steps": 2,

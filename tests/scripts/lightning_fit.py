@@ -80,7 +80,7 @@ class Model(pl.LightningModule):
         strike("save", self.number - 1)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+        optimizer = torch.optim.AdamW(self.parameters(), lr=option("lr", 0.01))
         schedule = torch.optim.lr_scheduler.OneCycleLR(
             optimizer, 0.02, self.trainer.estimated_stepping_batches + 99
         )

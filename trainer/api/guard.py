@@ -72,6 +72,7 @@ class Guard(Loop[int]):
             raise UsageError(
                 f"this step has {count} micro-batches on each rank.\nLoop over guard.micro_batches()."
             )
+        self._workload.explain_uneven_batch()
         return self._workload.data.fetch(0)
 
     @property
@@ -130,6 +131,7 @@ class Guard(Loop[int]):
         data = self._workload.data
         return Hello(
             identity=data.identity | {"seed": str(run_seed())} | self._workload.identity(self._names),
+            restored_names=self._workload.restored_names,
             settings={
                 "target": target.name,
                 "save_every": str(self._save_every),

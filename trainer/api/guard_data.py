@@ -31,6 +31,8 @@ class GuardData:
     warning: str | None = None
     # None if the loop cannot take smaller micro-batches.
     micro_size: int | None = None
+    # The rows of a full step, over all ranks.
+    global_size = 0
 
     def __init__(self) -> None:
         self.identity: dict[str, str] = {}
@@ -83,6 +85,7 @@ class BatchesData(GuardData):
         self.extras = {f"{ABOUT}-stream": feed.stream} if feed.stream else {}
         # A loop that set no micro_size cannot handle micro-batches, so an OOM must not split its batch.
         self.micro_size = data.micro_size if data.has_micro_size else None
+        self.global_size = data.size
 
     def target(self, steps: int | None, epochs: int | None) -> Target:
         return Target.of(self._data, steps, epochs)
@@ -136,6 +139,7 @@ class LoaderData(GuardData):
         self._feed = feed = LoaderFeed(loader, reading, *rank_and_world_size(), recorded, link)
         self.identity, self.parts, self.own_extras = feed.identity, feed.parts, feed.own_extras
         self.warning, self.micro_size = feed.warning, feed.micro_size
+        self.global_size = feed.layout.global_size
         self._link, self._seed = link, run_seed()
         self._pieces: list[Piece] = []
 

@@ -79,7 +79,7 @@ class GuardWorkload(Workload):
         self.state = State(parts | own.parts, extras, own_extras=own.own_extras)
         self.checked: list[tuple[str, torch.Tensor | float]] = []
         self._context: StepContext | None = None
-        self._has_warmed_up = False
+        self._has_warmed_up = self._has_explained_batch = False
         # The step that follows if nothing is restored.
         self._next_step = 1
 
@@ -93,6 +93,21 @@ class GuardWorkload(Workload):
             if setting != "scheduler"
         }
         return {"state": ", ".join(names)} | described | self.state.identity()
+
+    @property
+    def restored_names(self) -> tuple[str, ...]:
+        return tuple(f"{name}: " for name in self._first_settings)
+
+    def explain_uneven_batch(self) -> None:
+        """For a loop that reads its batch without a factor."""
+        plan = self.current().plan
+        size, ranks = self.data.global_size, self.strategy.mesh.data_size(plan.world_size)
+        if size % ranks and not self._has_explained_batch:
+            self._has_explained_batch = True
+            self._link.warn(
+                f"{ranks} ranks cannot share a batch of {size} evenly, so with guard.batch some rows weigh "
+                f"more than others; loop over guard.micro_batches(), or pass --world-size-divides {size}"
+            )
 
     def current(self) -> StepContext:
         if not self._context:

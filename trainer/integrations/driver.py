@@ -26,6 +26,7 @@ from ..runtime.connect import link_to
 from ..runtime.link import Abandoned
 from ..runtime.solo import explain_errors
 from ..runtime.startup import rank_and_world_size
+from .settings import OF_OPTIMIZER, identity_of
 from .workload import FrameworkWorkload, Job
 
 
@@ -83,7 +84,7 @@ class Driver:
         self._session = session = Session(self.workload, self._link)
         error = None
         try:
-            session.open(lambda: self._hello(target, first_step, settings), target)
+            session.open(lambda: self._hello(job, target, first_step, settings), target)
             self._context = session.begin_step()
             while self._context:
                 self._attempt(session, train)
@@ -184,7 +185,7 @@ class Driver:
             session.fail(error)
         self._context = session.begin_step()
 
-    def _hello(self, target: Target, first_step: int, settings: dict[str, str]) -> Hello:
+    def _hello(self, job: Job, target: Target, first_step: int, settings: dict[str, str]) -> Hello:
         save_every, feed = self._options.save_every, self._feed
         settings = settings | {
             "target": target.name,
@@ -192,7 +193,10 @@ class Driver:
             "torch": torch.__version__,
         }
         return Hello(
-            identity=feed.identity | self.workload.state.identity(),
+            identity=feed.identity
+            | identity_of(job.hyperparameters, self._link, self._phase)
+            | self.workload.state.identity(),
+            restored_names=(OF_OPTIMIZER,),
             settings={name: str(value) for name, value in settings.items()},
             target=target.name,
             total_steps=target.total_steps,

@@ -20,6 +20,7 @@ from ..state.marks import Builtin, Stepped
 from .driver import Driver, Options
 from .hugging_face_state import LoopState, RunningTotals
 from .patches import Patches, refuse, require_names
+from .settings import settings_of
 from .workload import Job
 
 TESTED = "5.3 to 5.27"
@@ -36,6 +37,7 @@ _NAMES = (
     "get_total_train_batch_size",
     "model_accepts_loss_kwargs",
 )
+_RECORDED = ("seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm")
 # Trainers that keep batches of their own from one step to the next.
 _GENERATING = ("GRPOTrainer", "RLOOTrainer", "PPOTrainer", "GOLDTrainer")
 # A compute_loss that uses none of these names does not multiply the loss by the number of ranks.
@@ -145,6 +147,9 @@ class _Training:
             wrapped=self._given["model"],
             device=trainer.args.device,
             optimizers=[optimizer],
+            hyperparameters=settings_of([optimizer])
+            | {"optimizer: weight_decay": trainer.args.weight_decay}
+            | {name: getattr(trainer.args, name) for name in _RECORDED},
             scaler=trainer.accelerator.scaler,
             parts=parts | {f"{ABOUT}-loop": Builtin(self._loop)},
             own_extras={f"{ABOUT}-totals": RunningTotals(trainer)},

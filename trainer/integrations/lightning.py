@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from .lightning_devices import TESTED, package_of, refusal_of
 from .lightning_logs import LoggedNames, LoggedSums
 from .lightning_state import CallbackStates, HookState, LoopState
 from .patches import Patches, refuse, require_names
+from .settings import settings_of
 from .workload import Job
 
 _NAMES = (
@@ -36,6 +38,8 @@ _NAMES = (
     "fit_loop.epoch_loop.val_loop._evaluation_step",
     "fit_loop.epoch_loop.val_loop._on_evaluation_model_train",
 )
+# Trainers that have searched for their settings. After a restart, the search may find others.
+_tuned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def fit(trainer: Any, options: Options, fit: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -45,6 +49,7 @@ def fit(trainer: Any, options: Options, fit: Callable[..., Any], *arguments: Any
         raise refusal
     # A Tuner calls fit() to try some steps, and then undoes them.
     if trainer.fast_dev_run or any(getattr(each, "_early_exit", False) for each in trainer.callbacks):
+        _tuned.add(trainer)
         return fit(*arguments, **named)
     given = inspect.signature(type(trainer).fit).bind(trainer, *arguments, **named).arguments
     del given["self"]
@@ -84,6 +89,7 @@ class _Fit:
     def _run_epochs(self, advance: Callable[[], None]) -> None:
         """Called for the first epoch, it runs them all, because a rollback may go back to an earlier one."""
         if not self._is_in_stage:  # A callback is trying some steps, to find a learning rate or a batch size.
+            _tuned.add(self._trainer)
             self._data.hand_back()
             return advance()
         trainer, epochs, batches = self._trainer, self._epochs, self._batches
@@ -136,6 +142,7 @@ class _Fit:
             wrapped=trainer.strategy.model,
             device=trainer.strategy.root_device,
             optimizers=optimizers,
+            hyperparameters={} if trainer in _tuned else settings_of(optimizers),
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             parts=parts,
             own_extras={f"{ABOUT}-sums": LoggedSums(trainer)},

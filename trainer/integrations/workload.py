@@ -44,6 +44,8 @@ class Job(NamedTuple):
     own_extras: Mapping[str, Any]
     # The model as the framework calls it, inside DDP if it uses that.
     wrapped: torch.nn.Module
+    # A run that was started with others is refused.
+    hyperparameters: Mapping[str, Any]
 
 
 class _Report(NamedTuple):

@@ -60,7 +60,8 @@ class Link(ABC):
         # How long this rank waits in one collective.
         self.collective_timeout_s = _FIRST_COLLECTIVE_TIMEOUT_S
         self.storage_timeout_s = 0.0
-        self.is_main = False
+        # Until a plan says so.
+        self.is_main = os.environ.get("RANK", "0") == "0"
         # That of the loop which the rank is in, from 0.
         self.phase = 0
         self.frozen_digest = ""

@@ -26,9 +26,9 @@ class Hyperparameters:
         numbered = {str(number): state for number, state in enumerate(self._unused)}
         self.first = {
             "optimizer": ", ".join(map(_kind_of, members_of(optimizer))),
-            "groups": _settings(optimizer.param_groups),
+            "groups": plain_settings(optimizer.param_groups),
             "scheduler": ", ".join(type(each.item).__name__ for each in schedulers) or "none",
-            "schedule": _settings(self._unused[0] if len(schedulers) == 1 else numbered),
+            "schedule": plain_settings(self._unused[0] if len(schedulers) == 1 else numbered),
         }
 
     @classmethod
@@ -86,13 +86,13 @@ def _like(old: Any, new: Any) -> Any:
     return new
 
 
-def _settings(value: Any) -> Any:
+def plain_settings(value: Any) -> Any:
     value = contents_of(value) if isinstance(value, dict) else value
     if isinstance(value, dict):
-        items = ((name, _settings(item)) for name, item in value.items() if name not in _NOT_SETTINGS)
+        items = ((name, plain_settings(item)) for name, item in value.items() if name not in _NOT_SETTINGS)
         return {name: item for name, item in items if item is not None}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_settings, value))
+        return (list if isinstance(value, list) else tuple)(map(plain_settings, value))
     if isinstance(value, torch.Tensor):
         return value.item() if value.numel() == 1 else None
     if isinstance(value, float):

@@ -1,5 +1,6 @@
 """Outlast as a user gets it: built, installed elsewhere, and run from another folder."""
 
+import json
 import os
 import re
 import shutil
@@ -9,7 +10,7 @@ import sysconfig
 
 import pytest
 
-from rig.jobs import OUTLAST, listed
+from rig.jobs import OUTLAST, SCRIPTS, fault, listed
 from rig.servers import ROOT, lacking
 
 
@@ -20,7 +21,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_installed(tmp_path, monkeypatch, source):
+def test_a_protected_job_and_the_demo_run_installed(tmp_path, monkeypatch, source):
     monkeypatch.delenv("PYTHONPATH", raising=False)  # It could point at this checkout.
     checkout, venv, elsewhere = tmp_path / "checkout", tmp_path / "venv", tmp_path / "elsewhere"
     shutil.copytree(
@@ -49,17 +50,12 @@ def test_the_demo_runs_installed(tmp_path, monkeypatch, source):
     where = run(venv / "bin/python", "-c", "import outlast.ops; print(outlast.ops.__file__)", cwd=elsewhere)
     assert where.startswith(str(venv))
 
-    if source == "git":  # The same files, so one run is enough.
-        run(
-            venv / "bin/outlast",
-            "run",
-            "--metrics-port=0",
-            "-m",
-            "outlast.cli.commands.demo_job",
-            "20",
-            cwd=elsewhere,
-        )
-        assert listed("status", elsewhere / "outlast-runs/outlast.cli.commands.demo_job")[0]["step"] == 20
+    options = json.dumps({"faults": [fault("kill", 4)]})
+    protected = ["run", "--protect", "--metrics-port=0", SCRIPTS / "lightning_fit.py", options]
+    run(venv / "bin/outlast", *protected, cwd=tmp_path)
+    (status,) = listed("status", tmp_path / "outlast-runs/lightning_fit")
+    assert (status["status"], status["faults"]) == ("finished", {"crash": 1})
+    if source == "git":  # The same files, so one demo is enough.
         return
     shown = run(venv / "bin/outlast", "demo", "--steps=40", cwd=elsewhere)
     calm, stormy = re.findall(r"^weights after .* (\w{32})$", shown, re.M)

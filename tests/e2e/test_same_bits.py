@@ -137,7 +137,8 @@ def test_replicas_that_drift_apart_are_not_saved(node, undisturbed):
 
 def test_regrouping_leaks_nothing_in_the_survivor_or_the_agent(node):
     kills = [fault("kill", step, rank=1) for step in range(6, 40, 2) if step % 5]
-    job = node.run(save_every=3, steps=44, faults=[fault("gate", 4), *kills, fault("gate", 44)])
+    faults = [fault("gate", 4), *kills, fault("gate", 44)]
+    job = node.run(save_every=3, steps=44, faults=faults, collects_garbage=False)
     usage = []
     for count, step in enumerate((4, 44), 1):
         job.wait_for_gate(count)

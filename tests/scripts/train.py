@@ -1,5 +1,6 @@
 """A Trainer with all that makes the same bits hard: dropout, BatchNorm, augmentation and loader workers."""
 
+import gc
 import itertools
 import json
 import os
@@ -50,8 +51,11 @@ defaults = {
     "without": None,
     # The first ranks see this many, and their replacements one fewer.
     "gpus": 0,
+    "collects_garbage": True,
 }
 options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
+if not options.collects_garbage:
+    gc.disable()
 if not options.cuda:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

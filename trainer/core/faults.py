@@ -86,3 +86,10 @@ def outcome_of(error: Exception, attempt: Attempt) -> Outcome | None:
     )
     # Once the exchange is over, the peers can finish the step and send its result to this rank.
     return Outcome(step if phase is Phase.UPDATING else done, out_of_memory)
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames can form cycles, which would keep the failed step's tensors and connections."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__

@@ -41,7 +41,7 @@ from ..runtime.link import Link
 from ..runtime.solo import setting
 from ..runtime.startup import end_lazy_start, renew_default_group, require_gpus
 from ..step.stepper import ChangedInForward, NotFinite
-from .faults import Attempt, Outcome, outcome_of
+from .faults import Attempt, Outcome, drop_tracebacks, outcome_of
 from .local_state import LocalState, position_after
 from .phases import note_finished, with_phase
 from .workload import Workload
@@ -247,6 +247,7 @@ class Session:
         if not outcome.keeps_state or (outcome.fault and outcome.fault.kind == "poisoned"):
             local.invalidate()
         self._has_failed = True
+        drop_tracebacks(error)
         self._end_generation(outcome)
 
     def close(self, error: BaseException | None) -> None:

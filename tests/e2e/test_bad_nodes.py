@@ -112,7 +112,7 @@ def test_only_faults_without_progress_lengthen_the_back_off(saved_step, steps, r
 
 def test_a_node_that_loses_a_gpu_is_shut_out_and_does_not_train_on_its_cpu(cluster):
     job = cluster(
-        "1:2", "--rdzv-conf=last_call_timeout=60", gpus=1, faults=[fault("kill", 10, rank=None, node=1)]
+        "1:2", "--rdzv-conf=last_call_timeout=60", gpus=1, faults=[fault("kill", 9, rank=None, node=1)]
     )
     _, broken = job.add(), job.add()
     assert "has lost a GPU" in job.wait_for_event("node_shut_out")["message"]

@@ -39,7 +39,7 @@ def start(node, undisturbed, backend):
         flags = "--max-restarts=50", "--rdzv-conf=last_call_timeout=20"
         job = Cluster(node, node.url, reference, nnodes, *flags, hashes=True, cuda=backend.cuda, **options)
         for number in range(nodes):
-            job.add(env=backend.env(number))
+            job.add(f"--node-rank={number}", env=backend.env(number))
         return job
 
     return make
@@ -56,13 +56,13 @@ def test_two_ranks_connect(start):
 
 
 def test_kills_at_every_moment_and_a_leave_and_a_join_change_no_bit(start, backend):
-    faults = [
-        fault("kill", 5, rank=None, node=1),
-        fault("kill", 10, rank=None, node=2, where="exchange"),
-        fault("kill", 15, rank=None, node=1, where="backward"),
-        fault("kill", 15, rank=None, node=2, where="forming"),
-        fault("kill", 20, rank=None, node=1),
-        fault("kill", 19, rank=None, where="transfer", node=2),
+    faults = [  # Every fifth step has a micro-batch for rank 0 alone.
+        fault("kill", 4, rank=None, node=1),
+        fault("kill", 9, rank=None, node=2, where="exchange"),
+        fault("kill", 14, rank=None, node=1, where="backward"),
+        fault("kill", 14, rank=None, node=2, where="forming"),
+        fault("kill", 19, rank=None, node=1),
+        fault("kill", 18, rank=None, where="transfer", node=2),
     ]
     job = start(3, "2:3", faults=faults)
     job.wait_for(lambda: job.step > 25, "the faults")
@@ -76,7 +76,7 @@ def test_kills_at_every_moment_and_a_leave_and_a_join_change_no_bit(start, backe
 
 
 def test_survivors_live_on_after_an_error_and_regroups_leak_nothing(start, backend):
-    faults = [fault("kill", 25 * number, rank=None, node=1 + number % 2) for number in range(1, 11)]
+    faults = [fault("kill", 25 * number - 1, rank=None, node=1 + number % 2) for number in range(1, 11)]
     job = start(3, "3", faults=faults, pace_s=0.01)
     job.wait_for_event("fault")
     outlived_at = time.monotonic() + (30 if backend.cuda else 3 * MONITOR_KILLS_AFTER_S)

@@ -1,7 +1,6 @@
 """The long tests, which `make soak` runs. SOAK_SEEDS picks the seeds, as in `100-120` or `7`."""
 
 import json
-import os
 import random
 import time
 
@@ -9,21 +8,20 @@ import pytest
 
 from outlast.cli.drills.schedule import ADD, FAULTS
 from outlast.storage import open_store
-from rig.chaos import Chaos
+from rig.chaos import SEEDS, Chaos
 from rig.jobs import OUTLAST, SCRIPTS, listed, outlast
 
 pytestmark = pytest.mark.soak
-_first, _, _last = os.environ.get("SOAK_SEEDS", "1-12").partition("-")
 
 
-@pytest.mark.parametrize("seed", range(int(_first), int(_last or _first) + 1))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_fifty_faults_of_every_kind(cluster, minio, relay, seed):
     chaos = Chaos(cluster, minio, relay, seed)
     chaos.run(faults=50)
     print(f"seed {seed}: {chaos.fired.total()} faults, {dict(chaos.fired)}")
 
 
-@pytest.mark.parametrize("seed", range(int(_first), int(_last or _first) + 1))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_twenty_faults_strike_a_sharded_model(node, seed):
     layout, draw = ("fsdp", "hsdp", "fsdp_tp", "zero", "pipeline", "tp")[seed % 6], random.Random(seed)
     # A second NaN before a checkpoint would rightly skip data.

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import random
 import signal
 import time
@@ -12,9 +13,12 @@ from outlast.storage import Journal, open_store
 
 from .cluster import processes_of
 from .jobs import outlast
+from .network import HUB_ADDRESS
 from .relay import MISHAPS
 from .waiting import is_gone, wait_until
 
+_first, _, _last = os.environ.get("SOAK_SEEDS", "1-12").partition("-")
+SEEDS = range(int(_first), int(_last or _first) + 1)
 MAX_NODES = 4
 FLAGS = [
     "--heartbeat-timeout=3s",
@@ -33,15 +37,25 @@ _WEIGHTS = {
     **dict.fromkeys(("outage", "poison_head", "allocate", "raise"), 2),
     **dict.fromkeys(("hang", "freeze_rank", "kill_fork_server", "kill_pool", "preempt_pool"), 1),
 }
+_CUTS = {"partition": 6, "cut_one_way": 3, "cut_from_storage": 3}
+_LASTING = {"freeze_node", "freeze_coordinator", "outage", "storage_errors", *_CUTS}
 # What an agent or a rank may use beyond the most that any did before the first fault.
 _SLACK = {"descriptors": 25, "threads": 15, "bytes": 100 * 2**20}
 
 
 class Chaos:
-    def __init__(self, cluster, minio, relay, seed):
+    """For a plain Trainer on any number of nodes. With a `network`, links are cut too."""
+
+    training_nodes = MAX_NODES
+    spared_faults = ()
+
+    def __init__(self, cluster, minio, relay, seed, network=None):
         self.fired = collections.Counter()
-        self._job = cluster(f"1:{MAX_NODES}", *FLAGS, takes_orders=True, pace_s=0.03, collective_timeout_s=10)
+        self._job = self._make_job(cluster)
         self._minio, self._relay, self._store = minio, relay, open_store(self._job.url)
+        weights = _WEIGHTS | (_CUTS if network else {})
+        self._weights = {kind: each for kind, each in weights.items() if kind not in self.spared_faults}
+        self._network, self._addresses = network, {}
         # The schedule has a generator to itself, so that it does not depend on how a race falls out.
         self._schedule, self._chance = random.Random(seed), random.Random(seed)
         self._exit_codes, self._processes = {}, set()
@@ -59,10 +73,19 @@ class Chaos:
             self._job.wait_for(lambda: self._is_within(limits), f"usage within {limits}")
         self._finish()
 
+    def _make_job(self, cluster):
+        return cluster(f"1:{MAX_NODES}", *FLAGS, takes_orders=True, pace_s=0.03, collective_timeout_s=10)
+
+    def _ranks_of_a_new_node(self):
+        return self._chance.choice([1, 1, 1, 2])
+
+    def _end_and_compare(self):
+        self._job.finish()
+
     def _burst(self):
         """Every fault but the first is injected during a recovery."""
         draw = self._schedule
-        kinds = draw.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=draw.randint(1, 4))
+        kinds = draw.choices(list(self._weights), list(self._weights.values()), k=draw.randint(1, 4))
         kinds = [kind for n, kind in enumerate(kinds) if kind not in _NUMERICAL or n == 0]
         gaps_s, hold_s = [draw.expovariate(8) for _ in kinds], draw.choice([0.3, 1.5, 7])
         print(f"{time.time():.2f} step {self._job.step}: {', '.join(kinds)}")
@@ -74,7 +97,7 @@ class Chaos:
                     self._order(kind) if kind in _ORDERED else getattr(self, f"_{kind}")()
                     self.fired[kind] += kind != "storage_errors"
                 time.sleep(gap_s)
-            if {"freeze_node", "freeze_coordinator", "outage", "storage_errors"} & set(kinds):
+            if _LASTING & set(kinds):
                 time.sleep(hold_s)
 
     def _settle(self, nodes):
@@ -86,7 +109,8 @@ class Chaos:
 
         def all_train():
             self._keep_up(nodes)
-            return all(len(each.said("step")) > seen.get(each, 0) + 4 for each in job.living)
+            training = [len(each.said("step")) > seen.get(each, 0) + 4 for each in job.living]
+            return sum(training) >= min(len(training), self.training_nodes)
 
         job.wait_for(all_train, "training on all nodes")
         step = job.step
@@ -110,7 +134,7 @@ class Chaos:
         self._kill_coordinator()
         self._settle(nodes=2)
         self._note_processes()
-        job.finish()
+        self._end_and_compare()
         assert outlast("verify", job.url).code == 0
         record = Journal(self._store).read()
         assert {key.rpartition("/")[0] for key in self._store.keys("checkpoints")} == record.folders()
@@ -194,8 +218,29 @@ class Chaos:
     def _join(self):
         if len(self._staying) + len(self._job.frozen) >= MAX_NODES:
             raise IndexError
-        ranks = self._chance.choice([1, 1, 1, 2])
-        self._job.add(ranks=ranks, env={"AWS_ENDPOINT_URL": self._relay.endpoint})
+        address, env = "127.0.0.1", {"AWS_ENDPOINT_URL": self._relay.endpoint}
+        if self._network:
+            address, (*_, env["NETWORK_NAMESPACE"]) = self._network.add_host()
+        self._addresses[self._job.add(ranks=self._ranks_of_a_new_node(), address=address, env=env)] = address
+
+    def _cut_one_way(self):
+        source = self._any_node()
+        self._cut(source, self._chance.choice([each for each in self._job.living if each is not source]))
+
+    def _partition(self):
+        alone = self._any_node()
+        if not (others := [each for each in self._job.living if each is not alone]):
+            raise IndexError
+        for other in others:
+            self._cut(alone, other)
+            self._cut(other, alone)
+
+    def _cut_from_storage(self):
+        self._cut(self._any_node(), None)
+
+    def _cut(self, source, target):
+        self._network.cut(self._addresses[source], self._addresses.get(target, HUB_ADDRESS))
+        self._undo.callback(self._network.heal)
 
     def _freeze_node(self, node=None):
         self._job.freeze(node := node or self._any_node())

@@ -5,6 +5,7 @@ They are still separate processes that run the real command. This file is also t
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import json
@@ -87,6 +88,9 @@ def _serve(requests):
 
 
 def _become(request):
+    if name := request["env"].get("NETWORK_NAMESPACE"):
+        with open(f"/run/netns/{name}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.setsid()
     os.chdir(request["folder"])
     os.environ.clear()

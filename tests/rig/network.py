@@ -15,14 +15,15 @@ def _run(*command, text=None):
 
 
 class Network:
-    def __init__(self):
+    def __init__(self, is_hub=False):
+        """With `is_hub`, the bridge goes in this process's namespace, which must be a private one."""
         if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
             lacking("this test needs root, iproute2 and nftables")
         self._stem, self._names = f"outlast-{uuid.uuid4().hex[:8]}", []
-        self.hub = self._add_namespace("hub")
+        self.hub = [] if is_hub else self._add_namespace("hub")
         _run(*self.hub, "ip", "link", "add", "switch", "up", "type", "bridge")
         _run(*self.hub, "ip", "address", "add", f"{HUB_ADDRESS}/24", "dev", "switch")
-        self._hosts = {HUB_ADDRESS: self.hub}
+        self._hosts, self._cut_hosts = {HUB_ADDRESS: self.hub}, set()
 
     def add_host(self):
         """Its address, and the command prefix that runs a program on it."""
@@ -40,10 +41,11 @@ class Network:
         rule = f"ip saddr {source} meta l4proto tcp {how}"
         table = f"table ip cuts {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}"
         _run(*self._hosts[target], "nft", "-f", "-", text=table)
+        self._cut_hosts.add(target)
 
     def heal(self):
-        for inside in self._hosts.values():
-            _run(*inside, "nft", "flush", "ruleset")
+        while self._cut_hosts:
+            _run(*self._hosts[self._cut_hosts.pop()], "nft", "flush", "ruleset")
 
     def close(self):
         for name in self._names:

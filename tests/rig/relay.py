@@ -93,10 +93,10 @@ class OneWriteASecond:
 
 
 class Relay:
-    def __init__(self, endpoint):
+    def __init__(self, endpoint, address="127.0.0.1"):
         host, port = endpoint.removeprefix("http://").split(":")
-        self._target, self._listener = (host, int(port)), socket.create_server(("127.0.0.1", 0))
-        self.endpoint = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._target, self._listener = (host, int(port)), socket.create_server((address, 0))
+        self.endpoint = f"http://{address}:{self._listener.getsockname()[1]}"
         self.requests = []
         # Called with each request's method and path, before it is passed on. It may return a mishap.
         self.on_request = lambda method, path: None

@@ -12,10 +12,18 @@ from pathlib import Path
 
 import psutil
 import torch
+import xxhash
 
 
 def say(word, **values):
     print(f"{word} {json.dumps(values)}\n", end="", flush=True)  # One write, so that ranks do not mix.
+
+
+def place_and_hash(model):
+    """Of this rank's shards, so that it needs no collective."""
+    shards = (each.to_local() if hasattr(each, "to_local") else each for each in model.parameters())
+    digest = xxhash.xxh3_64_hexdigest(b"".join(each.detach().numpy().tobytes() for each in shards))
+    return {"rank": int(os.environ["RANK"]), "time": time.monotonic(), "hash": digest}
 
 
 def due(faults, where, step, rank):

@@ -7,7 +7,7 @@ import time
 
 import torch
 import xxhash
-from faults import due, inject, say
+from faults import due, inject, ordered, place_and_hash, say
 
 OPTIONS = json.loads(sys.argv[1])
 RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -16,7 +16,7 @@ option = OPTIONS.get
 
 def strike(where, step, model=None, loss=None, size=0):
     """Injects the faults that are due, and returns the loss."""
-    for what in due(option("faults", []), where, step, RANK):
+    for what in (*due(option("faults", []), where, step, RANK), *(ordered() if where == "loss" else ())):
         if what == "nan":
             loss = loss * float("nan")
         elif what == "nan_gradient":
@@ -28,6 +28,14 @@ def strike(where, step, model=None, loss=None, size=0):
     if size > option("fits", size) and step >= option("oom_from", 0):
         raise torch.OutOfMemoryError("out of memory, as the test has asked for")
     return loss
+
+
+def say_step(model, number):
+    if option("hashes"):
+        say("step", number=number, **place_and_hash(model))
+    elif RANK == 0:
+        say("step", number=number)
+    time.sleep(option("pace_s", 0))
 
 
 def hash_of(model):

@@ -7,7 +7,7 @@ import datasets
 import torch
 import transformers
 from faults import say
-from frameworks import RANK, WORLD_SIZE, option, say_end, strike
+from frameworks import RANK, WORLD_SIZE, option, say_end, say_step, strike
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback
 
 ROWS, KIND = option("rows", 44), option("kind", "plain")
@@ -88,8 +88,7 @@ class Trainer(Base):
 class Watch(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         strike("step_end", state.global_step)
-        if RANK == 0:
-            say("step", number=state.global_step)
+        say_step(model, state.global_step)
 
 
 arguments = {

@@ -5,7 +5,7 @@ import importlib
 import torch
 import torchmetrics
 from faults import say
-from frameworks import RANK, option, say_end, strike
+from frameworks import RANK, option, say_end, say_step, strike
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 pl = importlib.import_module(option("package", "lightning.pytorch"))
@@ -64,8 +64,7 @@ class Model(pl.LightningModule):
     def on_train_batch_end(self, *_):
         if not self.trainer.fit_loop._should_accumulate():
             strike("step_end", self.number - 1)
-            if RANK == 0:
-                say("step", number=self.number - 1)
+            say_step(self, self.number - 1)
 
     def on_train_epoch_end(self):
         figures = {name: value.item() for name, value in self.trainer.callback_metrics.items()}

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import xxhash
-from faults import due, inject, ordered, say
+from faults import due, inject, ordered, place_and_hash, say
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -41,6 +41,8 @@ defaults = {
     "cuda": False,
     "width": 8,
     "dropout": 0,
+    "decay": 0.97,
+    "hashes": False,
 }
 options = SimpleNamespace(**defaults | json.loads(sys.argv[1]))
 if not options.cuda:
@@ -118,7 +120,7 @@ if layout == "zero":
     optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, lr=0.02)
 else:
     optimizer = torch.optim.AdamW(groups, lr=0.02)
-scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, options.decay)
 optimizer.register_step_post_hook(lambda *_: meet_faults("update") and None)
 
 
@@ -164,6 +166,10 @@ def loss(model, batch):
     return F.mse_loss(model(batch[0]), batch[1]) * factor
 
 
+def say_step(**values):
+    say("step", **values, world_size=world_size, **place_and_hash(model) if options.hashes else {})
+
+
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -192,7 +198,7 @@ def train_under_guard():
         average_gradients()
         optimizer.step()
         scheduler.step()
-        say("step", number=coming[0], world_size=world_size)
+        say_step(number=coming[0])
     return {}
 
 
@@ -204,7 +210,7 @@ def train_under_trainer():
     )
     trainer.before_step(begin_step)
     for step in trainer.steps(options.steps):
-        say("step", number=step.number, loss=step.loss, grad_norm=step.grad_norm, world_size=world_size)
+        say_step(number=step.number, loss=step.loss, grad_norm=step.grad_norm)
         if Path("stop").exists():
             break
     return trainer.last_validation

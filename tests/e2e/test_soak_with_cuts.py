@@ -22,7 +22,8 @@ def test_fifty_faults_and_cuts(request, tmp_path, kind, seed):
     if "HAS_OWN_NETWORK" not in os.environ:  # The test's own process has to be on the nodes' network.
         flags = ["-sq", "-m", "soak", "--timeout=3000", f"--basetemp={tmp_path}/inner", "-pno:cacheprovider"]
         command = [*with_only_loopback(), sys.executable, "-m", "pytest", *flags, request.node.nodeid]
-        assert subprocess.run(command, cwd=ROOT, env=os.environ | {"HAS_OWN_NETWORK": "1"}).returncode == 0
+        code = subprocess.call(command, cwd=ROOT, env=os.environ | {"HAS_OWN_NETWORK": "1"})
+        assert code == 0
         return
     os.environ.update(NO_PROXY=f"127.0.0.1,{HUB_ADDRESS}", no_proxy=f"127.0.0.1,{HUB_ADDRESS}")
     node, cluster, minio = map(request.getfixturevalue, ("node", "cluster", "minio"))

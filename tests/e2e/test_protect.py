@@ -174,7 +174,7 @@ def test_a_batch_that_stays_non_finite_is_skipped_under_plain_python(node, optio
 @pytest.mark.parametrize("options", cases({"Lightning": LIGHTNING}, {"Hugging Face": HF}))
 def test_another_learning_rate_is_refused_unless_a_resize_may_explain_it(node, options):
     def start(ranks, rate, *flags):
-        return run(node, ranks, "--no-auto-preload", *flags, lr=rate, **options)
+        return run(node, ranks, "--no-auto-preload", *flags, lr=rate, seed_for_each_rank=True, **options)
 
     first = start(1, 0.01).finish()
     assert "optimizer 0: lr: was 0.01, now 0.02" in start(1, 0.02).error(2)

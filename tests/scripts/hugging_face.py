@@ -101,6 +101,7 @@ arguments = {
     "num_train_epochs": 3,
     "learning_rate": option("lr", 3e-3),
     "warmup_steps": 2,
+    **({"seed": 42 + RANK, "data_seed": 1} if option("seed_for_each_rank") else {}),
     "lr_scheduler_type": "cosine",
     "logging_steps": 2,
     "save_strategy": "no",

@@ -37,7 +37,7 @@ _NAMES = (
     "get_total_train_batch_size",
     "model_accepts_loss_kwargs",
 )
-_RECORDED = ("seed", "data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm")
+_RECORDED = ("data_seed", "lr_scheduler_type", "warmup_steps", "max_grad_norm")
 # Trainers that keep batches of their own from one step to the next.
 _GENERATING = ("GRPOTrainer", "RLOOTrainer", "PPOTrainer", "GOLDTrainer")
 # A compute_loss that uses none of these names does not multiply the loss by the number of ranks.
@@ -148,7 +148,7 @@ class _Training:
             device=trainer.args.device,
             optimizers=[optimizer],
             hyperparameters=settings_of([optimizer])
-            | {"optimizer: weight_decay": trainer.args.weight_decay}
+            | {"optimizer: weight_decay": trainer.args.weight_decay, "seed": _first_ranks_seed(trainer)}
             | {name: getattr(trainer.args, name) for name in _RECORDED},
             scaler=trainer.accelerator.scaler,
             parts=parts | {f"{ABOUT}-loop": Builtin(self._loop)},
@@ -370,3 +370,8 @@ def _without_labels(batch: Any) -> Any:
     labels = {name: batch[name] for name in ("labels", "shift_labels") if name in batch}
     ignored = {name: torch.full_like(each, -100) for name, each in labels.items() if torch.is_tensor(each)}
     return {**batch, **ignored}
+
+
+def _first_ranks_seed(trainer: Any) -> int:
+    """A script may give each rank a seed of its own."""
+    return int(trainer.accelerator.gather(torch.tensor([trainer.args.seed], device=trainer.args.device))[0])

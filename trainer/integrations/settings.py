@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...ops.schema.stored import TRAINER_PREFIX
-from ..loaders.layout import Layout
 from ..runtime.link import Link
 from ..runtime.startup import rank_and_world_size
 from ..state.hyperparameters import plain_settings
 
 # A restore overwrites the settings with this prefix.
 OF_OPTIMIZER = f"{TRAINER_PREFIX}optimizer"
+_RANKS = f"{TRAINER_PREFIX}first number of ranks"
 
 
 def settings_of(optimizers: Sequence[Any]) -> dict[str, Any]:
@@ -25,15 +25,18 @@ def settings_of(optimizers: Sequence[Any]) -> dict[str, Any]:
 def identity_of(settings: Mapping[str, Any], link: Link, phase: int) -> dict[str, str]:
     """After a resize it is the recorded one, because a script may scale its rate by the number of ranks."""
     now = {TRAINER_PREFIX + name: str(value) for name, value in settings.items()}
-    stored = next(iter(link.layouts()[phase:]), {})
-    if not (layout := Layout.of_identity(stored)) or layout.ranks == rank_and_world_size()[1]:
-        return now
-    recorded = {name: value for name, value in stored.items() if name.startswith(TRAINER_PREFIX)}
-    if changed := [
-        f"{name} is {now[name]}, not {was}" for name, was in recorded.items() if now.get(name, was) != was
-    ]:
+    ranks = str(rank_and_world_size()[1])
+    if not (stored := link.layouts()[phase:]):
+        return now | {_RANKS: ranks}
+    recorded = {name: value for name, value in stored[0].items() if name.startswith(TRAINER_PREFIX)}
+    # A name on one side only is no change: another version of torch may have added it.
+    changed = {name: now[name] for name, was in recorded.items() if now.get(name, was) != was}
+    if recorded.get(_RANKS) == ranks:
+        return recorded | changed
+    if changed:
+        changes = "; the ".join(f"{name} is {value}, not {recorded[name]}" for name, value in changed.items())
         link.warn(
-            f"the run began on {layout.ranks} ranks, and here the {'; the '.join(changed)}. "
+            f"the run began on {recorded.get(_RANKS)} ranks, and here the {changes}. "
             "Its optimizer keeps the checkpoint's settings; for a new experiment, use another --run-url"
         )
     return recorded

@@ -62,6 +62,7 @@ def inject(what, step, model=None):
             time.sleep(3600)
         case "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
+            blocked_for_ever()  # The agent wakes it to read its stack, and it could then finish the step.
         case "flood":
             for number in range(50_000):
                 print(f"flood {os.environ['RANK']} {number} {'x' * 80}")

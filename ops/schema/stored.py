@@ -8,7 +8,7 @@ FORMAT_VERSION = 1
 
 # The names in a run's identity that tell how its first ranks shared a DataLoader's batches.
 LAYOUT_PREFIX = "loader's "
-# Those that give a protected trainer's hyperparameters on those ranks.
+# Those that give a protected trainer's hyperparameters, and the number of ranks that they were taken on.
 TRAINER_PREFIX = "trainer's "
 
 

@@ -32,6 +32,7 @@ from ...ops.ipc.messages import (
 )
 from ...ops.ipc.rank_progress import Phase, RankProgress
 from .memory_client import MemoryClient
+from .startup import rank_and_world_size
 
 _FIRST_COLLECTIVE_TIMEOUT_S = 600.0
 
@@ -61,7 +62,7 @@ class Link(ABC):
         self.collective_timeout_s = _FIRST_COLLECTIVE_TIMEOUT_S
         self.storage_timeout_s = 0.0
         # Until a plan says so.
-        self.is_main = os.environ.get("RANK", "0") == "0"
+        self.is_main = rank_and_world_size()[0] == 0
         # That of the loop which the rank is in, from 0.
         self.phase = 0
         self.frozen_digest = ""

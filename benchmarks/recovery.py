@@ -23,7 +23,7 @@ def rank_kills(rounds: int) -> Iterator[Figure]:
     samples = {}
     for side, start in sides.items():
         with start() as job:
-            samples[side] = [_kill_a_rank(job) for _ in range(rounds)]
+            samples[side] = [kill_a_rank(job) for _ in range(rounds)]
     yield Figure("rank killed, to the next step on all ranks", "s", samples)
 
 
@@ -49,7 +49,7 @@ def node_freezes(rounds: int) -> Iterator[Figure]:
     yield Figure("one node of three frozen, to the next step", "s", samples)
 
 
-def _kill_a_rank(job: Job) -> float:
+def kill_a_rank(job: Job) -> float:
     ranks = [each.pid for each in job.wait_for_steps(2, _STEPS_BETWEEN_KILLS)]
     moment = job.kill_rank(random.choice(ranks))
 

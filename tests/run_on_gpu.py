@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import torch
 
 ROOT = Path(__file__).parents[1]
-FILES = ["tests/e2e/test_nccl.py", "tests/e2e/test_gpu.py"]
+FILES = ["tests/e2e/test_nccl.py", "tests/e2e/test_gpu_frameworks.py", "tests/e2e/test_gpu.py"]
 FIRST, ALONE = "test_two_ranks_connect", "test_a_micro_batch_that_does_not_fit"
 _LEAST_S = 15
 _TIMINGS_S = 90

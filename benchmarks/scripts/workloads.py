@@ -20,6 +20,8 @@ _DEFAULTS = {
     "has_guard": False,
     "loops": 1,
     "bucket_mib": 25,
+    "has_trainer": False,
+    "saves_with": "torch.save",
 }
 options = SimpleNamespace(**_DEFAULTS | json.loads(sys.argv[-1]))
 _stamps = os.open(options.stamps, os.O_WRONLY | os.O_APPEND)
@@ -37,12 +39,15 @@ class Gpt(nn.Module):
     def __init__(self, width=192, layers=4, vocabulary=512, context=64):
         super().__init__()
         self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
-        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True, norm_first=True)
+        heads = max(4, width // 64)
+        layer = nn.TransformerEncoderLayer(
+            width, heads, 4 * width, dropout=0, batch_first=True, norm_first=True
+        )
         self.blocks = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, x):
-        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
         return self.head(self.blocks(self.tokens(x) + self.places.weight, mask, is_causal=True))
 
 
@@ -101,6 +106,8 @@ def build():
             model, micro_size, x = cnn(), 16, torch.randn(4096, 3, 32, 32)
         case "gpt":
             model, micro_size, (x, y) = Gpt(), 6, torch.randint(512, (2, 4096, 64))
+        case "gpt-large":  # 163 million parameters, and 1.8 GiB of state.
+            model, micro_size, (x, y) = Gpt(768, 12, 50304, 1024), 8, torch.randint(50304, (2, 4096, 1024))
     return model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), x, y, micro_size
 
 

@@ -55,6 +55,15 @@ def test_cuda_graphs_change_no_loss(tmp_path, device):
 
 
 @needs_gpu
+def test_a_run_moves_from_a_gpu_to_the_cpu_and_back(node, undisturbed):
+    for steps, cuda in ((10, True), (20, False), (30, True)):
+        job = node.run(ranks=1, steps=steps, cuda=cuda, smooth=True).finish()
+    assert [step["number"] for step in job.said("step")] == list(range(21, 31))
+    calm = undisturbed(steps=30, cuda=True, smooth=True)
+    assert job.said("end")[0]["head"] == pytest.approx(calm.said("end")[0]["head"], abs=1e-4)
+
+
+@needs_gpu
 def test_a_micro_batch_that_does_not_fit_the_device_is_split(tmp_path):
     bytes_per_sample = torch.cuda.mem_get_info()[0] // 6
 

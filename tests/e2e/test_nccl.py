@@ -1,43 +1,34 @@
 """What `make gpu-test` checks with several ranks. Each test is rehearsed on the CPU, over the stand-in."""
 
+import functools
 import time
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from rig import meshes
 from rig.cluster import Cluster
+from rig.gpus import environment_of
 from rig.jobs import fault
 from rig.nccl import MONITOR_KILLS_AFTER_S
 
 
 @pytest.fixture
 def backend(device):
-    cuda, count = device == "cuda", torch.cuda.device_count()
-
-    def env(number):
-        if not cuda:
-            return {"STAND_IN_NCCL": "error"}
-        # NCCL lets ranks share a GPU if it takes them for different hosts.
-        shared = {"NCCL_HOSTID": f"node-{number}", "NCCL_NET": "Socket"} if count < 3 else {}
-        return shared | {
-            "CUDA_VISIBLE_DEVICES": str(number % count),
-            "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC": "10",
-        }
-
-    return SimpleNamespace(cuda=cuda, env=env)
+    return SimpleNamespace(cuda=device == "cuda", env=functools.partial(environment_of, device))
 
 
 @pytest.fixture
 def start(node, undisturbed, backend):
-    def reference(step):
-        job = undisturbed(steps=step, save_every=10_000, hashes=True, cuda=backend.cuda)
-        return {each["number"]: each["hash"] for each in job.said("step")}
+    def make(nodes, nnodes, width=16, **options):
+        model = {"hashes": True, "cuda": backend.cuda, "width": width}
 
-    def make(nodes, nnodes, **options):
+        def reference(step):
+            job = undisturbed(steps=step, save_every=10_000, **model)
+            return {each["number"]: each["hash"] for each in job.said("step")}
+
         flags = "--max-restarts=50", "--rdzv-conf=last_call_timeout=20"
-        job = Cluster(node, node.url, reference, nnodes, *flags, hashes=True, cuda=backend.cuda, **options)
+        job = Cluster(node, node.url, reference, nnodes, *flags, **model, **options)
         for number in range(nodes):
             job.add(f"--node-rank={number}", env=backend.env(number))
         return job
@@ -64,7 +55,7 @@ def test_kills_at_every_moment_and_a_leave_and_a_join_change_no_bit(start, backe
         fault("kill", 19, rank=None, node=1),
         fault("kill", 18, rank=None, where="transfer", node=2),
     ]
-    job = start(3, "2:3", faults=faults)
+    job = start(3, "2:3", faults=faults, width=2**16)  # Wide enough for several buckets.
     job.wait_for(lambda: job.step > 25, "the faults")
     assert len(job.said("injected")) >= 5
     job.jobs[2].process.terminate()
@@ -88,10 +79,17 @@ def test_survivors_live_on_after_an_error_and_regroups_leak_nothing(start, backe
         assert steps[270][name] <= steps[45][name] + slack, name
 
 
+@pytest.mark.parametrize("loop", ["trainer", "guard"])
 @pytest.mark.parametrize(("layout", "source"), [("ddp", "salvage"), ("fsdp", "snapshot")])
-def test_a_wrapped_model_survives_a_kill_from_memory(node, backend, layout, source):
+def test_a_wrapped_model_survives_a_kill_from_memory(node, backend, layout, source, loop):
     def train(url, faults):
-        options = {"layout": layout, "cuda": backend.cuda, "faults": faults, "url": url}
+        options = {
+            "layout": layout,
+            "guard": loop == "guard",
+            "cuda": backend.cuda,
+            "faults": faults,
+            "url": url,
+        }
         flags = "--nnodes=2", "--local-addr=127.0.0.1"
         jobs = [meshes.run(node, 1, *flags, env=backend.env(number), **options) for number in range(2)]
         jobs[1].finish()

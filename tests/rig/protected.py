@@ -10,11 +10,22 @@ from outlast.storage import open_store
 from outlast.storage.run.weights import Choice, read_weights
 
 from .jobs import SCRIPTS
+from .waiting import free_port
 
 
 def torchrun(node, script, ranks=2, **options):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     return node.start([*launcher, str(SCRIPTS / script), json.dumps(options)], env={"OMP_NUM_THREADS": "1"})
+
+
+def torchrun_nodes(node, script, environments, **options):
+    """One rank on each node."""
+    flags = f"--nnodes={len(environments)}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    launcher = [sys.executable, "-m", "torch.distributed.run", *flags]
+    return [
+        node.start([*launcher, f"--node-rank={number}", str(SCRIPTS / script), json.dumps(options)], env=env)
+        for number, env in enumerate(environments)
+    ]
 
 
 def rows_by_step(*jobs):

@@ -40,7 +40,9 @@ def say_step(model, number):
 
 def hash_of(model):
     tensors = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
-    return xxhash.xxh3_64_hexdigest(b"".join(each.detach().float().numpy().tobytes() for each in tensors))
+    return xxhash.xxh3_64_hexdigest(
+        b"".join(each.detach().float().cpu().numpy().tobytes() for each in tensors)
+    )
 
 
 def say_end(model, **values):

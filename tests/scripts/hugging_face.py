@@ -93,8 +93,8 @@ class Watch(TrainerCallback):
 
 arguments = {
     "output_dir": f"out-{os.path.basename(os.environ.get('OUTLAST_RUN_URL', ''))}",
-    "use_cpu": True,
-    "ddp_backend": "gloo" if WORLD_SIZE > 1 else None,
+    "use_cpu": not option("cuda"),
+    "ddp_backend": "gloo" if WORLD_SIZE > 1 and not option("cuda") else None,
     "ddp_find_unused_parameters": False,
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 2,

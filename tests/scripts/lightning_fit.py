@@ -116,7 +116,7 @@ if option("averages"):
 if option("saves"):
     callbacks.append(pl.callbacks.ModelCheckpoint(monitor="val", save_last=True))
 settings = {
-    "accelerator": "cpu",
+    "accelerator": "cuda" if option("cuda") else "cpu",
     "devices": 2,
     "strategy": "ddp_find_unused_parameters_true" if option("manual") else option("strategy", "ddp"),
     "max_epochs": 3,

@@ -45,8 +45,10 @@ def in_own_loop():
         optimizer.load_state_dict(saved["optimizer"])
         done = saved["step"]
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True) if world_size > 1 else model
-    writer, upload = dcp.FileSystemWriter(f"{path}.d", sync_files=False, cache_staged_state_dict=True), None
-    turns = options.micro_batches // world_size
+    writer = dcp.FileSystemWriter(
+        f"{path}.d", sync_files=False, cache_staged_state_dict=device.type == "cuda"
+    )
+    turns, upload = options.micro_batches // world_size, None
     for step in range(done + 1, options.steps + 1):
         for turn in range(1, turns + 1):
             rows = torch.randint(len(x), (micro_size,))

@@ -15,6 +15,7 @@ from ...ops.ipc.agent_channel import PROTECT_VARIABLE, agent_channel
 from ...ops.ipc.messages import Crashed
 from ...ops.schema.events import clean_text
 from ..settings import Command
+from .nccl_errors import watch_nccl
 from .optimizers import watch_optimizers
 from .protection import protect_trainers
 
@@ -43,6 +44,7 @@ def run_script(command: Command) -> None:
         # Write whole lines, so that the output of different ranks does not mix within a line.
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[attr-defined]
     watch_optimizers(channel.progress)
+    watch_nccl(channel)
     if os.environ.pop(PROTECT_VARIABLE, None):
         protect_trainers(channel)
     sys.argv = [command.target, *command.arguments]

@@ -17,7 +17,7 @@ import msgspec
 import psutil
 
 from ...ops.errors import OutlastError, UsageError
-from ...ops.ipc.nccl_environment import NCCL_DEFAULTS
+from ...ops.ipc.nccl_environment import ERROR_HANDLING, NCCL_DEFAULTS
 from ..settings import DEFAULT_START_TIMEOUT_S, Settings
 from . import forkserver
 from .fork_protocol import MAX_PACKET_BYTES, Exited, Forked, Launch, Loaded, Preloaded, Preloading, Setup
@@ -176,7 +176,9 @@ class Launcher:
 
 
 def _server_environment(settings: Settings, interface: str | None) -> dict[str, str]:
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **NCCL_DEFAULTS}
+    defaults = dict(NCCL_DEFAULTS)
+    if settings.command.kind == "program":
+        defaults[ERROR_HANDLING] = "1"  # As under torchrun. A Python rank watches for the errors itself.
     if interface:
         defaults["GLOO_SOCKET_IFNAME"] = interface  # Else gloo looks up the host's name.
     if interface == "lo":

@@ -4,6 +4,7 @@ import functools
 import os
 import socket
 import threading
+from collections.abc import Callable
 
 from .framing import frame
 from .messages import FromRank
@@ -36,6 +37,8 @@ class AgentChannel:
         self.memory = socket.socket(fileno=memory_fd)
         self.memory.setblocking(True)
         self.stack_fd = stack_fd
+        # Called on another thread than the training thread, if the rank must end while that one is stuck.
+        self.before_crash: Callable[[], None] = lambda: None
         self._sending = threading.Lock()
 
     def send(self, message: FromRank) -> None:

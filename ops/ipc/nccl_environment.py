@@ -9,3 +9,5 @@ NCCL_DEFAULTS = {
     # Ends a thread that is still connecting to a peer that has died.
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "300",
 }
+# With "0", torch's watchdog only notes an error. Otherwise it aborts the group or ends the process.
+ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"

@@ -8,7 +8,7 @@ import pytest
 
 from rig import meshes
 from rig.cluster import Cluster
-from rig.gpus import environment_of
+from rig.gpus import environment_of, needs_gpu
 from rig.jobs import fault
 from rig.nccl import MONITOR_KILLS_AFTER_S
 
@@ -88,6 +88,7 @@ def test_a_wrapped_model_survives_a_kill_from_memory(node, backend, layout, sour
             "guard": loop == "guard",
             "cuda": backend.cuda,
             "faults": faults,
+            "width": 4096 if backend.cuda else 8,
             "url": url,
         }
         flags = "--nnodes=2", "--local-addr=127.0.0.1"
@@ -98,3 +99,14 @@ def test_a_wrapped_model_survives_a_kill_from_memory(node, backend, layout, sour
     calm, job = train(node.folder / "calm", []), train(node.url, [fault("kill", 7, rank=1)])
     assert meshes.restores(job) == [(6, source)]
     assert job.weights == calm.weights
+
+
+@needs_gpu
+def test_a_collective_that_times_out_restarts_an_unchanged_script(node):
+    flags = "--nnodes=2", "--local-addr=127.0.0.1"
+    jobs = [
+        node.run(*flags, ranks=1, script="nccl_timeout.py", env=environment_of("cuda", number))
+        for number in range(2)
+    ]
+    assert [job.finish().weights for job in jobs] == [4, 4]
+    assert {"NCCL has reported TIMEOUT" in each["message"] for each in jobs[0].events("fault")} == {True}

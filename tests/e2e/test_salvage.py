@@ -34,6 +34,12 @@ def test_a_trainer_with_ddp_redoes_no_step(node):
     assert steps_redone(job) == [0, 0]
 
 
+def test_ranks_that_an_error_of_nccl_ends_salvage_their_state_first(node):
+    job = node.run(script="wrapped.py", wrapper="ddp", faults=[fault("nccl_error", 3, rank=None)]).finish()
+    assert ["NCCL has reported COMM_ERROR" in event["message"] for event in job.events("fault")] == [True]
+    assert sources(job) == [(2, "salvage")]
+
+
 def test_a_guard_without_data_says_once_that_the_position_is_the_scripts_job(node):
     script = node.folder / "no data.py"
     script.write_text(

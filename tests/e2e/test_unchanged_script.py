@@ -7,6 +7,8 @@ from rig.waiting import free_port
 # These name the launch itself, so two launches differ in them.
 PER_LAUNCH = {"TORCHELASTIC_ERROR_FILE"}
 LAUNCHERS_OWN = {"TORCHELASTIC_SIGNALS_TO_HANDLE", "TORCHINDUCTOR_CACHE_DIR"}
+# Outlast ends a rank after an error of NCCL, in place of torch's watchdog.
+LAUNCHERS_OWN |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING"}
 
 
 def test_it_gets_torchruns_environment_and_is_restarted_warm(node):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from outlast.cli.checks import transport
-from outlast.daemon.settings import Pool
+from outlast.daemon.settings import Command, Pool
 from outlast.daemon.workers.launcher import _server_environment
 from outlast.ops.ipc.messages import Plan, Position
 from outlast.storage.checkpoint.slot import new_slot
@@ -127,7 +127,8 @@ def test_each_group_is_made_in_an_environment_that_spares_the_survivors(make, mo
 
 @pytest.mark.parametrize(("local_addr", "expected"), [("10.0.0.7", "=eth1"), (None, None)])
 def test_nccl_is_given_the_interface_that_the_user_has_named(local_addr, expected):
-    environment = _server_environment(SimpleNamespace(ranks=1, pool=Pool(local_addr=local_addr)), "eth1")
+    settings = SimpleNamespace(ranks=1, pool=Pool(local_addr=local_addr), command=Command("script", "", ()))
+    environment = _server_environment(settings, "eth1")
     assert environment.get("NCCL_SOCKET_IFNAME") == expected
     assert environment["TORCH_NCCL_ENABLE_MONITORING"] == "0"
 

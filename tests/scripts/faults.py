@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -96,6 +97,8 @@ def inject(what, step, model=None):
             torch.empty(2**42, dtype=torch.uint8, device="cuda")
         case "device_assert":
             torch.zeros(1, device="cuda")[torch.tensor([7], device="cuda")].item()
+        case "nccl_error":
+            fail_nccl()
         case "hog":
             held = torch.ones(2**30, dtype=torch.uint8)
             blocked_for_ever(held)
@@ -107,6 +110,26 @@ def inject(what, step, model=None):
             stubborn = "trap '' TERM; while :; do sleep 1; done"
             for leaves_session in (False, True):
                 subprocess.Popen(["sh", "-c", stubborn], start_new_session=leaves_session)
+
+
+def fail_nccl():
+    """As on a GPU whose link has failed: the group notes an error, and the collective never ends."""
+    from outlast.daemon.workers import nccl_errors
+    from outlast.ops.ipc.agent_channel import agent_channel
+
+    class Failed:
+        group_desc = "default_pg"
+
+        def _get_backend(self, _device):
+            return self
+
+        def get_error(self):
+            return SimpleNamespace(name="COMM_ERROR")
+
+    world = SimpleNamespace(pg_map=[Failed()])
+    c10d = SimpleNamespace(is_nccl_available=lambda: True, _world=world, torch=torch, ProcessGroupNCCL=Failed)
+    nccl_errors._start(c10d, agent_channel())
+    blocked_for_ever()
 
 
 def blocked_for_ever(*_held):

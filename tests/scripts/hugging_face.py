@@ -13,8 +13,15 @@ from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback
 ROWS, KIND = option("rows", 44), option("kind", "plain")
 transformers.set_seed(3)
 dropout = option("dropout", 0.1)
+positions = 128 if option("cuda") else 32  # On a GPU, TRL pads each row.
 config = GPT2Config(
-    vocab_size=64, n_positions=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    vocab_size=64,
+    n_positions=positions,
+    n_embd=16,
+    n_layer=1,
+    n_head=2,
+    bos_token_id=0,
+    eos_token_id=0,
 )
 config.update({"resid_pdrop": dropout, "embd_pdrop": dropout, "attn_pdrop": dropout})
 model = GPT2LMHeadModel(config)

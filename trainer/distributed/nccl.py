@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ import torch.distributed as dist
 
 from ...ops.background import in_background
 from ...ops.ipc.messages import Plan
+from ...ops.ipc.nccl_environment import ERROR_HANDLING
 from ..common.torch_private import set_timeout
 from .backend import LONGEST_COLLECTIVE, Backend
 
 _ABORT_TIMEOUT_S = 10
-_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 # NCCL picks its algorithm, and the number of its channels, by the size of a collective.
 _WARM_UP_BYTES = (1024, 1024**2, 32 * 1024**2)
 
@@ -31,6 +32,7 @@ def avoid_multicast() -> None:
 
 class Nccl(Backend):
     def __init__(self, store: dist.Store, plan: Plan, device: torch.device) -> None:
+        self._aborting: Future[None] | None = None
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
@@ -39,12 +41,11 @@ class Nccl(Backend):
         # A blocking call has no time limit, and so would never give up on a peer that has died.
         options.config.blocking = 0
         set_timeout(options, LONGEST_COLLECTIVE)
-        # With any other mode, torch's watchdog would abort or kill on its own.
-        was, os.environ[_ERROR_HANDLING] = os.environ.get(_ERROR_HANDLING), "0"
+        was, os.environ[ERROR_HANDLING] = os.environ.get(ERROR_HANDLING), "0"
         try:
             self.handle = kind(store, plan.rank, plan.world_size, options)
         finally:
-            os.environ.pop(_ERROR_HANDLING) if was is None else os.environ.update({_ERROR_HANDLING: was})
+            os.environ.pop(ERROR_HANDLING) if was is None else os.environ.update({ERROR_HANDLING: was})
         try:
             self._warm_up(plan.world_size, device)
         except BaseException:
@@ -64,11 +65,14 @@ class Nccl(Backend):
         return True
 
     def interrupt(self) -> None:
-        """An abort may wait for the node's other ranks to abort too, so it is left to `dispose`."""
+        """An abort may wait for the node's other ranks to abort too, so only `dispose` waits for it."""
+        self._aborting = self._aborting or in_background(self.handle.abort)
 
     def dispose(self) -> None:
+        self.interrupt()
+        assert self._aborting
         try:
-            in_background(self.handle.abort).result(_ABORT_TIMEOUT_S)
+            self._aborting.result(_ABORT_TIMEOUT_S)
         except Exception:
             os.kill(os.getpid(), signal.SIGKILL)  # The device is stuck. The agent will start a new rank.
         super().dispose()

@@ -195,6 +195,7 @@ class AgentLink(Link):
             MemoryClient(agent_channel.memory, self.progress.show_alive),
         )
         self._plans: queue.SimpleQueue[Plan] = queue.SimpleQueue()
+        agent_channel.before_crash = lambda: self._receive(Salvage())
         threading.Thread(target=self._listen, name="outlast-link", daemon=True).start()
 
     def send(self, message: FromRank) -> None:

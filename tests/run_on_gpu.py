@@ -14,15 +14,18 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 FILES = ["tests/e2e/test_nccl.py", "tests/e2e/test_gpu_frameworks.py", "tests/e2e/test_gpu.py"]
-FIRST, ALONE = "test_two_ranks_connect", "test_a_micro_batch_that_does_not_fit"
+FIRST = ("test_two_ranks_connect",)
+# They fill or measure the memory of the whole GPU.
+ALONE = ("test_survivors_live_on", "test_a_micro_batch_that_does_not_fit")
 _LEAST_S = 15
-_TIMINGS_S = 90
+_TIMINGS_S = 170
 _TIMINGS = """
 from rig.isolation import isolate
 isolate()
 from benchmarks.figures import table
+from benchmarks.gpu import gpu_kills, gpu_steps
 from benchmarks.host_work import host_work
-print(table(host_work(1, ranks={ranks}, url="run")))
+print(table([*gpu_steps(3, "{model}"), *host_work(1, ranks={ranks}, url="run"), *gpu_kills(3)]))
 """
 
 
@@ -51,9 +54,10 @@ class Run:
         print(f"{name}: {'FAILED' if code else 'passed'}", flush=True)
         return "FAILED" if code else "passed", f"{time.monotonic() - started:.0f} s"
 
-    def timings(self, ranks):
+    def timings(self, gpus):
         path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, "-c", _TIMINGS.format(ranks=ranks)]
+        code = _TIMINGS.format(model="gpt-large" if gpus else "small", ranks=1 if gpus == 1 else 2)
+        command = [sys.executable, "-c", code]
         # With SIGINT, so that the benchmark ends its jobs.
         limit = ["timeout", "--signal=INT", f"{max(1, self._deadline - time.monotonic() - 5):.0f}"]
         done = subprocess.run(
@@ -83,11 +87,13 @@ class Run:
 
 def all_verdicts(run, at_once):
     tests = run.tests()
-    first, alone = ([each for each in tests if name in each] for name in (FIRST, ALONE))
+    first, alone = (
+        [each for each in tests if each.partition("::")[2].startswith(names)] for names in (FIRST, ALONE)
+    )
     verdicts = {test: run.verdict(test) for test in first}
     if any(verdict != "passed" for verdict, _ in verdicts.values()):
         verdicts = {
-            each: ("not run", "two ranks did not connect") for each in tests if FILES[0] in each
+            each: ("not run", "two ranks did not connect") for each in tests if FILES[-1] not in each
         } | verdicts
     others = [each for each in tests if each not in (*verdicts, *alone)]
     with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
@@ -119,7 +125,7 @@ def main():
     run = Run(folder, "rehearsal" if options.rehearse else "gpu", options.seconds)
     if gpus or options.rehearse:
         verdicts = all_verdicts(run, at_once=max(2, min(6, len(os.sched_getaffinity(0)) // 3)))
-        timings = run.timings(ranks=1 if gpus == 1 else 2) or "FAILED: see timings.log."
+        timings = run.timings(gpus) or "FAILED: see timings.log."
     else:
         verdicts, timings = dict.fromkeys(run.tests(), ("not run", "no CUDA device")), "Not run."
     lines = [

@@ -1,5 +1,7 @@
 """What `make gpu-test` checks of Hugging Face, TRL and Lightning under --protect, on two nodes."""
 
+import importlib.util
+
 import pytest
 
 from rig.gpus import environment_of
@@ -24,6 +26,8 @@ JOBS = {
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_protected_job_ends_with_the_bits_that_it_has_under_torchrun(node, device, name):
+    if not all(map(importlib.util.find_spec, ("datasets", "lightning", "peft", "trl"))):
+        pytest.skip("the extra `examples` is not installed")
     options, on_gpu, on_cpu = JOBS[name]
     options = options | (on_gpu | {"cuda": True} if device == "cuda" else on_cpu)
     environments = [environment_of(device, number) for number in range(2)]

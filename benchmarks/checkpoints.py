@@ -39,21 +39,21 @@ def stalls(rounds: int) -> Iterator[Figure]:
 
 
 def transfers(rounds: int) -> Iterator[Figure]:
-    ours, theirs = new_url(), new_url()
+    ours, theirs, work = new_url(), new_url(), _WORK | {"touches_memory": True}
     saves: dict[str, list[float]] = {}
     restores: dict[str, list[float]] = {"Outlast": [], "DCP": []}
     alone: dict[str, list[float]] = {"Outlast": []}
     # The first save of each side touches new memory.
-    with Outlast(url=ours, steps=1, loops=rounds + 1, **_WORK) as job:
+    with Outlast(url=ours, steps=1, loops=rounds + 1, **work) as job:
         saves["Outlast"] = save_times(job.finish())[1:]
-    with Torchrun("with_dcp.py", task="save", url=theirs, loops=rounds + 1, **_WORK) as job:
+    with Torchrun("with_dcp.py", task="save", url=theirs, loops=rounds + 1, **work) as job:
         saves["DCP"] = save_times(job.finish())[1:]
     for _ in range(rounds):
-        with Outlast(url=ours, steps=rounds + 1, **_WORK) as job:
+        with Outlast(url=ours, steps=rounds + 1, **work) as job:
             restores["Outlast"].append(restore_time(job.finish()))
-        with Torchrun("with_dcp.py", task="restore", url=theirs, steps=rounds + 1, **_WORK) as job:
+        with Torchrun("with_dcp.py", task="restore", url=theirs, steps=rounds + 1, **work) as job:
             restores["DCP"].append(restore_time(job.finish()))
-        with Outlast(url=ours, ranks=1, steps=rounds + 1, **_WORK) as job:
+        with Outlast(url=ours, ranks=1, steps=rounds + 1, **work) as job:
             alone["Outlast"].append(restore_time(job.finish()))
         for times, seconds in zip((alone, saves), plain_times(ours), strict=True):
             times.setdefault("the same bytes by bare HTTP", []).append(seconds)

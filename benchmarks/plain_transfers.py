@@ -13,6 +13,8 @@ import numpy as np
 from outlast.ops.background import for_each
 from outlast.storage import Journal, open_store
 
+from .scripts.free_memory import touch_free_memory
+
 _STREAMS = (2, 4, 8)
 
 
@@ -43,6 +45,7 @@ def plain_times(url: str) -> tuple[float, float]:
         request("PUT", f"plain/{key}", files[key].data).close()
 
     def timed(call: Callable[[str], None], streams: int) -> float:
+        touch_free_memory()
         started = time.monotonic()
         for_each(call, sizes, streams)
         return time.monotonic() - started

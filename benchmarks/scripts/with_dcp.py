@@ -9,7 +9,7 @@ from plain import model, optimizer, train
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from workloads import options, stamp
+from workloads import before_transfer, options, stamp
 
 # The quickest settings: no checksum and no signature of the body.
 CLIENT = {
@@ -67,6 +67,7 @@ def start_save(step, group, stager):
 
 
 def save_and_wait():
+    optimizer.register_step_post_hook(lambda *_: before_transfer())
     for step in range(1, options.loops + 1):
         train(step)
         dcp.save(state(), storage_writer=writer(step))
@@ -74,6 +75,7 @@ def save_and_wait():
 
 
 def restore():
+    before_transfer()
     stamp("built")
     # It reads a file's items out of order, so the default read-ahead would fetch each byte three times.
     reader = FsspecReader(f"{options.url}/{options.steps}", config_kwargs=CLIENT, default_cache_type="all")

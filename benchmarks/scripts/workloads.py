@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from free_memory import touch_free_memory
 from torch import nn
 
 _DEFAULTS = {
@@ -20,6 +21,7 @@ _DEFAULTS = {
     "has_guard": False,
     "loops": 1,
     "bucket_mib": 25,
+    "touches_memory": False,
     "has_trainer": False,
     "saves_with": "torch.save",
 }
@@ -29,6 +31,11 @@ _stamps = os.open(options.stamps, os.O_WRONLY | os.O_APPEND)
 
 def stamp(kind, step=0, world_size=0, value=0):
     os.write(_stamps, f"{time.monotonic()} {os.getpid()} {kind} {step} {world_size} {value}\n".encode())
+
+
+def before_transfer():
+    if options.touches_memory:
+        touch_free_memory()
 
 
 def stamp_peak_memory():

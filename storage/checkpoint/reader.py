@@ -14,6 +14,7 @@ from . import codec
 from .file_parser import FileParser
 from .layout import Box
 from .manifest import FileEntry, Manifest, Measured, read_file, read_manifest
+from .pages import populate
 from .slot import chunks_of
 from .state_reader import StateReader, Wanted
 
@@ -56,6 +57,9 @@ class Reader(StateReader):
         manifest = self.manifest
 
         def fill(file: str) -> None:
+            # Here, because a bucket's client copies all the files on one thread.
+            for each in wanted[file]:
+                populate(each.target)
             new_parser = functools.partial(FileParser, file, wanted[file], manifest.tensors)
             entry = manifest.files[file]
             parser = self._from_memory(file, entry, new_parser())

@@ -65,8 +65,6 @@ def require_gpus() -> int:
 def _pick_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    # cuBLAS reads this at its first call, and is not deterministic without it.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if index >= count:
         raise UsageError(

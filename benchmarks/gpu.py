@@ -11,20 +11,23 @@ from .recovery import kill_a_rank
 from .sides import OWN_TORCHRUN, Outlast, Torchrun
 
 # An upload is over some steps before the next save.
-_CYCLE = 50
-_CALM_STEPS = 10
+_CYCLE = 70
+# A cycle starts this many steps before its save. They are the calm ones.
+_BEFORE_SAVE = 8
 
 
 def gpu_steps(rounds: int, model: str = "gpt-large") -> Iterator[Figure]:
     """One rank. The first save is not counted, since each side then pins its memory."""
-    work = {"ranks": 1, "model": model, "save_every": _CYCLE, "steps": (rounds + 2) * _CYCLE - 1}
+    last = (rounds + 2) * _CYCLE - _BEFORE_SAVE
+    work = {"ranks": 1, "model": model, "save_every": _CYCLE, "steps": last + 1}
     steps, saves = {}, {}
-    for side, start in (("a tuned loop, with `async_save`", _torchrun), ("Outlast", _outlast)):
+    for side, start in (("a plain loop, with `async_save`", _torchrun), ("Outlast", _outlast)):
         with start(saves_with="async_save", **work) as job:
-            stamps = job.finish().stamps()[2 * _CYCLE - 1 :]
+            stamps = job.finish().stamps()[2 * _CYCLE - _BEFORE_SAVE - 1 : last]
+            assert not (isinstance(job, Outlast) and job.events("save_delayed")), "a save was put off"
         times = [1000 * (after.time - each.time) for each, after in itertools.pairwise(stamps)]
         cycles = [times[start : start + _CYCLE] for start in range(0, len(times), _CYCLE)]
-        steps[side] = [each for cycle in cycles for each in cycle[-_CALM_STEPS:-1]]
+        steps[side] = [each for cycle in cycles for each in cycle[: _BEFORE_SAVE - 1]]
         saves[side] = [sum(cycle) - len(cycle) * statistics.median(steps[side]) for cycle in cycles]
     yield Figure("a calm step of a GPT", "ms", steps)
     yield Figure("all that a checkpoint of it adds", "ms", saves)

@@ -25,7 +25,8 @@ isolate()
 from benchmarks.figures import table
 from benchmarks.gpu import gpu_kills, gpu_steps
 from benchmarks.host_work import host_work
-print(table([*gpu_steps(3, "{model}"), *host_work(1, ranks={ranks}, url="run"), *gpu_kills(3)]))
+for suite in (gpu_steps(2, "{model}"), gpu_kills(3), host_work(1, ranks={ranks}, url="run")):
+    print(table(suite), end="\\n\\n", flush=True)
 """
 
 
@@ -68,7 +69,7 @@ class Run:
             text=True,
         )
         (self.folder / "timings.log").write_text(done.stderr)
-        return None if done.returncode else done.stdout
+        return done.stdout + "FAILED: see timings.log." * bool(done.returncode)
 
     def _pytest(self, *arguments, **how):
         command = [
@@ -125,7 +126,7 @@ def main():
     run = Run(folder, "rehearsal" if options.rehearse else "gpu", options.seconds)
     if gpus or options.rehearse:
         verdicts = all_verdicts(run, at_once=max(2, min(6, len(os.sched_getaffinity(0)) // 3)))
-        timings = run.timings(gpus) or "FAILED: see timings.log."
+        timings = run.timings(gpus)
     else:
         verdicts, timings = dict.fromkeys(run.tests(), ("not run", "no CUDA device")), "Not run."
     lines = [
@@ -140,7 +141,7 @@ def main():
     ]
     (folder / "report.md").write_text(report := "\n".join(lines))
     print(f"\n{report}\nThis report and the logs are in {folder}")
-    return any(verdict != "passed" for verdict, _ in verdicts.values()) or timings.startswith("FAILED")
+    return any(verdict != "passed" for verdict, _ in verdicts.values()) or "FAILED" in timings
 
 
 if __name__ == "__main__":

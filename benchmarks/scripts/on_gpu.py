@@ -1,4 +1,4 @@
-"""One job in bf16, in a Trainer or in a tuned DDP loop. If GPUs are few, its ranks share the first."""
+"""One job in bf16, in a Trainer or in a plain DDP loop. If GPUs are few, its ranks share the first."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ def in_own_loop():
         done = saved["step"]
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True) if world_size > 1 else model
     writer = dcp.FileSystemWriter(
-        f"{path}.d", sync_files=False, cache_staged_state_dict=device.type == "cuda"
+        f"{path}.d", sync_files=False, thread_count=4, cache_staged_state_dict=device.type == "cuda"
     )
     turns, upload = options.micro_batches // world_size, None
     for step in range(done + 1, options.steps + 1):

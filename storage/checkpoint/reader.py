@@ -59,7 +59,8 @@ class Reader(StateReader):
         def fill(file: str) -> None:
             # Here, because a bucket's client copies all the files on one thread.
             for each in wanted[file]:
-                populate(each.target)
+                if (place := each.place()) is not None:
+                    populate(place)
             new_parser = functools.partial(FileParser, file, wanted[file], manifest.tensors)
             entry = manifest.files[file]
             parser = self._from_memory(file, entry, new_parser())

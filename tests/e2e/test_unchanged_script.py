@@ -1,6 +1,9 @@
 import json
 import sys
 
+import pytest
+
+from outlast.ops.ipc.nccl_environment import ERROR_HANDLING
 from rig.jobs import OUTLAST, SCRIPTS, fault, listed, outlast
 from rig.waiting import free_port
 
@@ -8,7 +11,7 @@ from rig.waiting import free_port
 PER_LAUNCH = {"TORCHELASTIC_ERROR_FILE"}
 LAUNCHERS_OWN = {"TORCHELASTIC_SIGNALS_TO_HANDLE", "TORCHINDUCTOR_CACHE_DIR"}
 # Outlast ends a rank after an error of NCCL, in place of torch's watchdog.
-LAUNCHERS_OWN |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING"}
+LAUNCHERS_OWN |= {ERROR_HANDLING}
 
 
 def test_it_gets_torchruns_environment_and_is_restarted_warm(node):
@@ -131,3 +134,13 @@ def test_a_program_gets_its_arguments_and_the_signal(node):
     job.process.terminate()
     assert sorted(job.finish(75).stdout.splitlines()[2:]) == ["saved 0", "saved 1"]
     assert job.stderr.count("torchelastic.worker.status.TERMINATED") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [((), {}, "0"), ((), {ERROR_HANDLING: "2"}, "2"), (("--no-python", sys.executable), {}, "1")],
+)
+def test_torch_handles_errors_of_nccl_only_where_the_rank_does_not(node, flags, env, expected):
+    (script := node.folder / "mode.py").write_text(f"import os; print(os.environ[{ERROR_HANDLING!r}])")
+    job = node.start([*OUTLAST, "run", "--metrics-port=0", *flags, str(script)], env=env, incubated=True)
+    assert job.finish().stdout.strip() == expected

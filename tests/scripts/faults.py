@@ -127,7 +127,7 @@ def fail_nccl():
             return SimpleNamespace(name="COMM_ERROR")
 
     world = SimpleNamespace(pg_map=[Failed()])
-    c10d = SimpleNamespace(is_nccl_available=lambda: True, _world=world, torch=torch, ProcessGroupNCCL=Failed)
+    c10d = SimpleNamespace(is_nccl_available=lambda: True, _world=world, torch=torch)
     nccl_errors._start(c10d, agent_channel())
     blocked_for_ever()
 

@@ -124,6 +124,13 @@ def count_collectives() -> int:
     return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
+def nccl_backends() -> list[Any]:
+    """Those of torch's own process groups."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    return [each for each in backends if each.name() == "nccl"]
+
+
 @contextlib.contextmanager
 def outside_any_worker() -> Iterator[None]:
     """Hides get_worker_info(), so that a stream does not split itself among workers on top of our shards."""

@@ -72,6 +72,10 @@ def _pick_device() -> torch.device:
             'Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
         )
     torch.cuda.set_device(index)
+    # The workspace's size can change the bits, so it stays as released. Hopper has this size by default, and
+    # torch 2.11 parses the variable again at each product.
+    if torch.cuda.get_device_capability(index)[0] != 9:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     return torch.device("cuda", index)
 
 

@@ -11,12 +11,14 @@ from typing import Any
 
 import msgspec
 
+from ...ops.background import in_background
 from ...ops.ipc.messages import Held, Plan, SalvageDone, Shard
 from ...storage.checkpoint.hashes import bytes_of, digest_of
 from ...storage.checkpoint.in_memory import BufferLayout
 from ...storage.checkpoint.shards import box_of, local_of
 from ...storage.run.weights import ABOUT
 from ..checkpoint.restoring import load_together, report_restored
+from ..common.torch_private import nccl_backends
 from ..distributed.group import Group
 from ..memory.labels import label_of, reader_of
 from ..runtime.link import Link
@@ -84,6 +86,9 @@ class Salvager:
             while self._is_wanted and not points.point and time.monotonic() < points.dropped_at + wait_s:
                 self._link.progress.show_alive()
                 time.sleep(0.002)
+            # CUDA loads a kernel at its first use, and for that waits for a stuck collective to end.
+            for backend in nccl_backends() if self._is_wanted and points.point else ():
+                in_background(backend.abort)
             self._salvage_once()
 
     def _salvage_once(self) -> None:

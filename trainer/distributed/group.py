@@ -80,7 +80,7 @@ class Group:
         self._is_broken = True
         if self._thread:
             self._thread.close()
-        for _, backend in sorted(self._backends.items()):  # Gloo first, so that no garbage is confirmed.
+        for backend in self._backends.values():
             backend.interrupt()
 
     def close(self) -> None:

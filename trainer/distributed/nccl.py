@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -32,7 +31,6 @@ def avoid_multicast() -> None:
 
 class Nccl(Backend):
     def __init__(self, store: dist.Store, plan: Plan, device: torch.device) -> None:
-        self._aborting: Future[None] | None = None
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
@@ -65,14 +63,11 @@ class Nccl(Backend):
         return True
 
     def interrupt(self) -> None:
-        """An abort may wait for the node's other ranks to abort too, so only `dispose` waits for it."""
-        self._aborting = self._aborting or in_background(self.handle.abort)
+        """An abort may wait for the node's other ranks to abort too, so it is left to `dispose`."""
 
     def dispose(self) -> None:
-        self.interrupt()
-        assert self._aborting
         try:
-            self._aborting.result(_ABORT_TIMEOUT_S)
+            in_background(self.handle.abort).result(_ABORT_TIMEOUT_S)
         except Exception:
             os.kill(os.getpid(), signal.SIGKILL)  # The device is stuck. The agent will start a new rank.
         super().dispose()

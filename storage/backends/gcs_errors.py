@@ -58,7 +58,9 @@ class GcsFailure(Failure):
             self.kind = _kind_of(error)
 
     def explain(self, bucket: str, operation: Operation) -> str:
-        said = as_clause(self._error)
+        # google-auth gives an error its cause as a second argument, and so would print a tuple.
+        parts = self._error.args if isinstance(self._error, auth.GoogleAuthError) else [self._error]
+        said = ": ".join(map(as_clause, parts))
         detail = f"{said} ({self.status})".strip() if self.status else said
         if self.kind is Kind.DENIED:
             return f"access denied: {detail}.\n{_advice_on_denial(said, operation)}"

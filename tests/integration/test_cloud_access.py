@@ -160,6 +160,13 @@ def test_a_key_file_may_come_late_and_be_revoked_for_a_while(cloud, token_server
 
 
 @on("gcs")
+def test_a_key_file_that_is_not_json_is_named_in_plain_words(cloud, tmp_path, monkeypatch):
+    (key_file := tmp_path / "key.json").write_text("not json")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(key_file))
+    assert "is not a valid json file: Expecting value" in str(error_of(open_store(cloud.url).read, "file"))
+
+
+@on("gcs")
 def test_a_key_in_place_of_its_path_is_not_shown(cloud, token_server, monkeypatch):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", service_account_key(token_server))
     message = str(error_of(open_store(cloud.url).read, "file"))

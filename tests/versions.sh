@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-TESTS=(tests/e2e/test_{same_bits,stored_runs,salvage,exchange,meshes,memory,guard}.py tests/integration/test_trainer.py)
+TESTS=(tests/e2e/test_{same_bits,stored_runs,salvage,exchange,meshes,memory,guard,wrapped}.py tests/integration/test_trainer.py)
 [ $# -gt 0 ] || set -- 3.12/2.11 3.13/newest
 
 failed=()

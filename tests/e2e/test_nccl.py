@@ -91,10 +91,12 @@ def test_a_wrapped_model_survives_a_kill_from_memory(node, backend, layout, sour
             "width": 4096 if backend.cuda else 8,
             "url": url,
         }
-        flags = "--nnodes=2", "--local-addr=127.0.0.1"
-        jobs = [meshes.run(node, 1, *flags, env=backend.env(number), **options) for number in range(2)]
-        jobs[1].finish()
-        return jobs[0].finish()
+        nodes = 3 if layout == "ddp" else 2  # Only three show whether DDP has its buckets back.
+        flags = f"--nnodes={nodes}", "--local-addr=127.0.0.1"
+        jobs = [meshes.run(node, 1, *flags, env=backend.env(number), **options) for number in range(nodes)]
+        for job in jobs:
+            job.finish()
+        return jobs[0]
 
     calm, job = train(node.folder / "calm", []), train(node.url, [fault("kill", 7, rank=1)])
     assert meshes.restores(job) == [(6, source)]

@@ -89,6 +89,18 @@ def test_faults_cost_at_most_the_step_in_flight_and_change_no_bit(node, options)
     assert (status["step"], status["total_steps"]) in ((18, 18), (18, 0))
 
 
+@soak
+@pytest.mark.parametrize(
+    "options",
+    [HF | {"arguments": {"ddp_find_unused_parameters": False}}, LIGHTNING | {"settings": {"devices": 3}}],
+)
+def test_three_ranks_keep_the_bits_that_they_have_under_torchrun(node, options):
+    calm = torchrun(node, ranks=3, **options).finish()
+    job = run(node, 3, faults=[fault("kill", 2, rank=1), fault("kill", 6)], **options).finish()
+    assert job.faults == ["crash"] * 2
+    assert_same_end(job, calm)
+
+
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=soak), pytest.param(4, marks=soak)])
 @pytest.mark.parametrize(
     "options",

@@ -5,6 +5,7 @@ import torch
 
 from outlast.storage import open_store
 from outlast.storage.run.weights import Choice, read_weights
+from rig import meshes
 from rig.jobs import fault, saved_steps
 
 
@@ -68,3 +69,20 @@ def test_a_guard_rolls_back_restarts_and_reshards(node, undisturbed):
     assert sorted(end["count"] for end in second.said("end")) == [8, 24, 24]
     assert "PerRank state was saved by 2 ranks" in second.events("warning")[0]["message"]
     assert_close(second, undisturbed(script="wrapped.py", guard=True))
+
+
+@pytest.mark.parametrize(
+    ("layout", "guard"),
+    [
+        ("ddp", True),
+        pytest.param("ddp", False, marks=pytest.mark.soak),
+        pytest.param("zero", True, marks=pytest.mark.soak),
+    ],
+)
+def test_ddp_on_three_ranks_keeps_its_bits_through_restarts(node, layout, guard):
+    """Two ranks would hide a change in the order of the sum."""
+    options = {"layout": layout, "guard": guard, "save_every": 4}
+    calm = meshes.run(node, 3, url=node.folder / "calm", **options).finish()
+    faults = [fault("kill", 1, rank=1), fault("kill", 2, rank=0), fault("kill", 7, rank=2, where="update")]
+    job = meshes.run(node, 3, "--max-restarts=6", faults=faults, **options).finish()
+    assert job.faults == ["crash"] * 3 and job.weights == calm.weights

@@ -19,6 +19,7 @@ from ..core.workload import Workload
 from ..data.feed import Assignment
 from ..data.streams import Mark
 from ..data.target import Target
+from ..distributed.ddp_buckets import DdpBuckets
 from ..distributed.gradients import is_finite
 from ..distributed.group import Group
 from ..distributed.mesh import mesh_of
@@ -76,7 +77,8 @@ class GuardWorkload(Workload):
         if mesh.shape.is_pipeline:
             parts = {name: OfStage(_bare(item)) for name, item in parts.items()}
         extras = {f"{ABOUT}-history": self.history} | own.extras | description_of(parts.get("model"))
-        self.state = State(parts | own.parts, extras, own_extras=own.own_extras)
+        self.ddp_buckets = DdpBuckets(modules)
+        self.state = State(parts | own.parts, extras | self.ddp_buckets.extras, own_extras=own.own_extras)
         self.checked: list[tuple[str, torch.Tensor | float]] = []
         self._context: StepContext | None = None
         self._has_warmed_up = self._has_explained_batch = False

@@ -20,6 +20,7 @@ from ..data.batches import Batches, epoch_at, micro_size_for
 from ..data.feed import Assignment, Feed, assignments
 from ..data.target import Target
 from ..debug.incident import describe_incident
+from ..distributed.ddp_buckets import DdpBuckets
 from ..distributed.foreign import refusing_collectives
 from ..distributed.gradients import clip
 from ..distributed.group import Group
@@ -82,6 +83,7 @@ class TrainerWorkload(Workload):
         self._optimization = Optimization(model, optimizer, self.scheduling)
         self._averaging = features.ema and Averaging(features.ema, model)
         self._spikes = SpikeDetector(features.recovery)
+        self.ddp_buckets = DdpBuckets([model])
         extras = {
             "ema": self._averaging,
             "validation": self.validator,
@@ -90,6 +92,7 @@ class TrainerWorkload(Workload):
             "stream": self.feed.stream,
             "history": self.history,
             **description_of(model),
+            **self.ddp_buckets.extras,
         }
         self.state = State(
             {

@@ -150,3 +150,43 @@ def show_dataset_to_worker(dataset: Any) -> None:
         name: getattr(info, name) for name in ("id", "num_workers", "seed", "rng") if hasattr(info, name)
     }
     worker._worker_info = type(info)(**fields, dataset=dataset)
+
+
+def rebucketed_parameters(ddp: Any) -> list[torch.Tensor]:
+    """The parameters in the order of DDP's numbers. Empty if `rebucket` is of no use, or not safe."""
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    is_plain = not (ddp.static_graph or ddp.find_unused_parameters or ddp.mixed_precision or any(are_sparse))
+    has_reducer = not (ddp._use_python_reducer or ddp._delay_all_reduce_params)
+    # Any other hook may keep state, or update the weights.
+    has_plain_hooks = all(
+        getattr(hook, "__module__", "").endswith(".default_hooks")
+        and isinstance(state, dist.ProcessGroup | None)
+        for hook, state in ddp._comm_hooks
+    )
+    if not (is_plain and has_reducer and has_plain_hooks):
+        return []
+    # The script may have unfrozen some since it wrapped the model.
+    return parameters if len(parameters) == ddp._get_ddp_logging_data()["num_parameter_tensors"] else []
+
+
+def rebucket(ddp: Any, parameters: list[torch.Tensor], order: list[int]) -> None:
+    """Has DDP sum zeros that come in this order, as if in its first step. This is a collective."""
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
+    if ddp._has_rebuilt_buckets:
+        return
+    gradients = [each.grad for each in parameters]
+    for each in parameters:
+        each.grad = None
+
+    def mark_ready(_gradient: torch.Tensor) -> None:
+        for number in order:
+            ddp.reducer._autograd_hook(number)
+
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    # The reducer waits for its sums at the end of a backward pass, so there has to be one.
+    trigger = torch.zeros((), device=parameters[0].device, requires_grad=True)
+    trigger.register_hook(mark_ready)
+    trigger.backward()
+    for each, gradient in zip(parameters, gradients, strict=True):
+        each.grad = gradient

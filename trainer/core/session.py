@@ -172,6 +172,7 @@ class Session:
             self._local.restart_point.before_update()
             self._local.restart_point.exchange_extra(is_after_keep=False)
         self._local.invalidate()
+        self._workload.ddp_buckets.begin_update()
 
     def end_step(
         self, row: Row, votes: StepVotes, compute_times: tuple[ComputeTime, ...] = ()
@@ -323,6 +324,7 @@ class Session:
         elif is_training:
             generation.saver.save_if_owed(position)
             generation.assignments = workload.assignments(plan, self._target, generation.group)
+            workload.ddp_buckets.begin_training()
             self._local.begin_training(plan, generation.group)
             return
         elif plan.action != "sync":

@@ -10,6 +10,7 @@ from ...ops.ipc.messages import Plan, Position
 from ...ops.schema.stored import Scores, Span
 from ..data.feed import Assignment
 from ..data.target import Target
+from ..distributed.ddp_buckets import DdpBuckets
 from ..distributed.group import Group
 from ..distributed.strategy import Strategy
 from ..distributed.votes import StepVotes
@@ -24,6 +25,7 @@ class Workload(ABC):
     history: History
     device: torch.device
     strategy: Strategy
+    ddp_buckets = DdpBuckets(())
     # True if a step changes no state before it calls `Session.begin_update`.
     defers_update = False
     # True if its passes do change generators and buffers meanwhile, which a fault must then turn back.

@@ -15,6 +15,7 @@ from ..core.session import Session, StepContext
 from ..core.workload import Workload
 from ..data.feed import Assignment
 from ..data.target import Target
+from ..distributed.ddp_buckets import DdpBuckets
 from ..distributed.gradients import are_finite
 from ..distributed.group import Group
 from ..distributed.mesh import mesh_of
@@ -66,10 +67,11 @@ class FrameworkWorkload(Workload):
         self.history = History(link, (), job.device)
         self._job, self._feed, self._link = job, feed, link
         self._scaler = job.scaler if job.scaler and job.scaler.is_enabled() else None
+        self.ddp_buckets = DdpBuckets([job.wrapped])
         self.state = State(
             {"model": job.model, **job.parts, **feed.parts}
             | ({"scaler": self._scaler} if self._scaler else {}),
-            {f"{ABOUT}-history": self.history, **description_of(job.model)},
+            {f"{ABOUT}-history": self.history, **description_of(job.model), **self.ddp_buckets.extras},
             own_extras={
                 f"{ABOUT}-generators": GlobalGenerators(job.device),
                 **job.own_extras,

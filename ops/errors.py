@@ -22,6 +22,8 @@ class OutlastError(Exception):
     """An error that a restart would not fix. Its message says what happened, where, and what to do."""
 
     exit_code = ExitCode.GAVE_UP
+    # True if the cause may lie in one node's device, credentials or network.
+    may_be_local = False
 
 
 class UsageError(OutlastError):
@@ -36,6 +38,8 @@ class RunInUse(UsageError):
 
 class DeviceLost(OutlastError):
     """The node cannot train any more, though others may."""
+
+    may_be_local = True
 
 
 class GaveUp(OutlastError):

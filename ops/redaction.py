@@ -17,6 +17,8 @@ _LOOKUP_KEY_NAME = re.compile(
 _WORD = re.compile(r"[A-Za-z][a-z_./]{,14}")
 # Variables with these suffixes locate or identify a secret, and are not secret themselves.
 _POINTER_NAME = re.compile(r"_(ID|FILE|PATH|DIR|NAME)$", re.I)
+# Anything else in that variable may be the key itself.
+_KEY_FILE = re.compile(r"[\w ./~-]+\.json")
 # Shorter values, such as "1" or "true", would blank out ordinary text.
 _MIN_SECRET_LENGTH = 6
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/@:]*:[^\s@]+(?=@)")
@@ -52,6 +54,8 @@ def _secrets() -> Iterator[str]:
 
 
 def _is_secret(name: str, value: str) -> bool:
+    if name == "GOOGLE_APPLICATION_CREDENTIALS" and _KEY_FILE.fullmatch(value):
+        return False
     if _SECRET_NAME.search(name):
         return not _POINTER_NAME.search(name)
     return name.upper().endswith("_KEY") and not _LOOKUP_KEY_NAME.search(name) and not _WORD.fullmatch(value)

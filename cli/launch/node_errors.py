@@ -3,7 +3,7 @@
 from ...daemon.settings import Settings
 from ...ops import system
 from ...ops.errors import OutlastError
-from ...storage import Journal, StorageError, Store, open_store
+from ...storage import Journal, Store, open_store
 from ...storage.run.heartbeat import HeartbeatMonitor
 
 _POLL_S = 0.25
@@ -12,8 +12,8 @@ _POLL_S = 0.25
 def is_node_error(error: OutlastError, settings: Settings) -> bool:
     if settings.pool.max_nodes == 1:
         return False
-    # Only a node that could not join gets this class. It cannot see whether the others train.
-    if isinstance(error, StorageError):
+    # The node may be the first to come, or unable to see whether the others train.
+    if error.may_be_local:
         return True
     try:
         # Twice the timeout leaves time for an election, in case the coordinator has gone too.

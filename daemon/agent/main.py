@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ...ops import system
 from ...ops.cgroup import Cgroup
-from ...ops.errors import ExitCode, OutlastError
+from ...ops.errors import DeviceLost, ExitCode, OutlastError
 from ...ops.imports import importing_for_good
 from ...ops.schema.events import new_event
 from ...ops.telemetry.endpoints import listen, listen_for_scrapes
@@ -108,7 +108,7 @@ def run_agent(settings: Settings) -> ExitCode:
             problem := node.check_devices(settings.min_gpus, settings.timeouts.start_s, is_stopping)
         ):
             if not (agent_listener and settings.stays_with_bad_device):
-                raise OutlastError(f"{problem}.\n{BAD_DEVICE_ADVICE}")
+                raise DeviceLost(f"{problem}.\n{BAD_DEVICE_ADVICE}")
             supervisor.sit_out(problem)
         if signals.first:
             while supervisor.tick() is not TickResult.DONE:

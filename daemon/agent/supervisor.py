@@ -128,7 +128,7 @@ class Supervisor:
             case Crashed(is_node_broken=True) if self._settings.pool.max_nodes > 1:
                 self._fail(rank, replace(self._health.diagnose(rank, message), is_node_broken=True))
             case Crashed(exit_code=int(code)):
-                self._refuse(rank, p.End(ExitCode(code), message.message))
+                self._refuse(rank, p.End(ExitCode(code), message.message, may_be_local=message.may_be_local))
             case SalvageDone():
                 self.launches.salvage_done(rank, message)
             case Exit() | Crashed():

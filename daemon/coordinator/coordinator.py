@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...ops import system
 from ...ops.errors import ExitCode, OutlastError
-from ...ops.ipc.messages import Hello
+from ...ops.ipc.messages import Hello, StepDone
 from ...ops.schema.events import Event
 from ...storage.backends.store import StorageError
 from ...storage.run.eventlog import EventLog
@@ -230,6 +230,7 @@ class Coordinator:
                 self._lifecycle.gone(member, message.why, now)
             case p.NodeStatus():
                 has_changed, member.status = message.script != member.status.script, message
+                member.has_trained |= message.step > 0
                 if has_changed:
                     self._monitor.follow_script()
             case p.LogEvent():
@@ -250,6 +251,8 @@ class Coordinator:
             case p.RankMessage():
                 if isinstance(message.message, Hello):
                     self._warn_of_early_collective(message.message)
+                for each in self._membership.members if isinstance(message.message, StepDone) else ():
+                    each.has_trained |= each.is_active
                 self._core.receive(member.ranks[message.number], message.message, now)
             case p.Failed() if self._core.state.goal is Goal.EXIT:
                 member.ranks[message.number].has_failed = True

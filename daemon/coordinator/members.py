@@ -43,7 +43,7 @@ class Member:
         self.is_shut_out = join.is_shut_out
         self.is_cut_off = False
         self.is_known_as_spare = False
-        self.has_run = False
+        self.has_run = self.has_trained = False
         self.failed_starts = 0
         self.status = NodeStatus()
         if join.has_ranks:

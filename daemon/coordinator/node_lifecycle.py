@@ -172,7 +172,9 @@ class NodeLifecycle:
         has_other_arguments = any(
             each.join.arguments_digest != member.join.arguments_digest for each in others
         )
-        if not member.is_active or (has_other_arguments and not self._core.state.has_met):
+        is_newcomer = not member.has_trained and any(each.has_trained for each in others)
+        is_suspect = is_newcomer or (has_other_arguments and not self._core.state.has_met)
+        if not member.is_active or is_suspect or (end.may_be_local and others):
             return self.refuse(member, error, now)
         raise type(error)(f"on node {member.name}, {error}") if others else error
 

@@ -118,15 +118,22 @@ class End(Struct, frozen=True, tag=True):
     exit_code: ExitCode
     reason: str = ""
     traceback: str = ""
+    may_be_local: bool = False
 
     @classmethod
     def of(cls, error: OutlastError) -> "End":
-        return cls(error.exit_code, str(error), error.traceback if isinstance(error, GaveUp) else "")
+        traceback = error.traceback if isinstance(error, GaveUp) else ""
+        return cls(error.exit_code, str(error), traceback, error.may_be_local)
 
     def as_error(self) -> OutlastError | None:
         if self.exit_code == ExitCode.GAVE_UP:
-            return GaveUp(self.reason, self.traceback)
-        return UsageError(self.reason) if self.exit_code == ExitCode.USAGE else None
+            error = GaveUp(self.reason, self.traceback)
+        elif self.exit_code == ExitCode.USAGE:
+            error = UsageError(self.reason)
+        else:
+            return None
+        error.may_be_local = self.may_be_local
+        return error
 
 
 class WriteProof(Struct, frozen=True, tag=True):

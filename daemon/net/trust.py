@@ -30,7 +30,7 @@ class Trust(ABC):
         self._context = functools.lru_cache(maxsize=2048)(functools.partial(new_context, me))
 
     def context_for(self, name: str, is_server: bool) -> ssl.SSLContext | None:
-        """None if no such agent is trusted."""
+        """None if no such agent is trusted. With `is_server`, that agent is the one who calls."""
         if certificate := self._certificate_of(name, is_server):
             with contextlib.suppress(ValueError, ssl.SSLError):
                 return self._context(certificate, is_server)
@@ -40,14 +40,14 @@ class Trust(ABC):
         return self._context(None, True)
 
     @abstractmethod
-    def _certificate_of(self, name: str, is_caller: bool) -> bytes | None: ...
+    def _certificate_of(self, name: str, is_server: bool) -> bytes | None: ...
 
 
 class SecretTrust(Trust):
     def __init__(self, secret: bytes) -> None:
         super().__init__(identity_from_secret(secret))
 
-    def _certificate_of(self, name: str, is_caller: bool) -> bytes | None:
+    def _certificate_of(self, name: str, is_server: bool) -> bytes | None:
         return self.me.certificate if name == self.me.name else None
 
 
@@ -88,16 +88,17 @@ class PublishedTrust(Trust):
             time.sleep(after_s)
             try:
                 for name, is_server in (wanted := self._to_learn):
-                    if name != self.me.name and self._certificate_of(name, is_caller=False):
+                    if name != self.me.name and self._certificate_of(name, is_server=False):
                         self.context_for(name, is_server)
                 done = wanted
             except StorageError:
                 time.sleep(_LEARN_AGAIN_S)
         self._learning.release()
 
-    def _certificate_of(self, name: str, is_caller: bool) -> bytes | None:
+    def _certificate_of(self, name: str, is_server: bool) -> bytes | None:
         is_new = name not in self._known and _NAME.fullmatch(name)
-        if is_new and (not is_caller or self._is_listed(name)) and (certificate := self._read(name)):
+        # A caller's name may be made up, so it costs a read only if it is listed.
+        if is_new and (not is_server or self._is_listed(name)) and (certificate := self._read(name)):
             self._known[name] = certificate
         return self._known.get(name)
 

@@ -104,6 +104,7 @@ def _describe(error: BaseException) -> Crashed:
         out_of_memory=is_out_of_memory(error),
         exit_code=int(error.exit_code) if isinstance(error, OutlastError) else None,
         is_node_broken=isinstance(error, DeviceLost),
+        may_be_local=isinstance(error, OutlastError) and error.may_be_local,
     )
 
 

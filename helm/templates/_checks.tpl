@@ -40,6 +40,9 @@
 {{- if and (or .scriptSource .scriptConfigMap) (not (regexMatch "^[-._a-zA-Z0-9]*$" .script)) -}}
 {{- fail "script names a file in a ConfigMap, so it may have only letters, digits, -, _ and ." -}}
 {{- end -}}
+{{- if and .serviceAccount.annotations (not .serviceAccount.create) -}}
+{{- fail "serviceAccount.annotations needs serviceAccount.create; annotate an existing account yourself" -}}
+{{- end -}}
 {{- if gt (int .minNodes) (int .maxNodes) -}}
 {{- fail "minNodes is more than maxNodes" -}}
 {{- end -}}

@@ -9,7 +9,7 @@ spec:
     matchLabels: {{- include "outlast.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # Agents, gloo and NCCL listen on ports that the kernel picks, and none asks who is calling.
+    # Agents, gloo and NCCL listen on ports that the kernel picks. Only the agents ask who is calling.
     - from:
         - podSelector:
             matchLabels: {{- include "outlast.selector" . | nindent 14 }}

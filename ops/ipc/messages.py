@@ -233,6 +233,7 @@ class Crashed(Struct, frozen=True, tag=True, kw_only=True):
     # Set if a restart would not help.
     exit_code: int | None
     is_node_broken: bool = False
+    may_be_local: bool = False
 
 
 class SalvageDone(Struct, frozen=True, tag=True):

@@ -88,7 +88,12 @@ class AzureStore(BucketStore):
 def _new_client(account: str | None) -> AzureBlobFileSystem:
     options: Any = {"account_name": account, "use_listings_cache": False, "skip_instance_cache": True}
     # Older versions of adlfs are anonymous by default.
-    fs: Any = AzureBlobFileSystem(anon=False, **options)
+    try:
+        fs: Any = AzureBlobFileSystem(anon=False, **options)
+    except ValueError as error:
+        if "connection_string or account_name" in str(error):
+            raise ValueError("no storage account is named") from None
+        raise ValueError(str(error).removeprefix("unable to connect to account for ")) from None
     found = fs.service_client
     # adlfs lets a connection string win, and the run would go to another account than its URL names.
     if account and found.account_name != account:

@@ -13,6 +13,10 @@ from .store import MAX_READ_BYTES, Buffer, S, StorageError, Store
 T = TypeVar("T")
 
 
+class Unreadable(GaveUp):
+    may_be_local = True
+
+
 class PatientStore(Store):
     """Repeats only the call that failed, and gives up once no call has succeeded for the timeout."""
 
@@ -74,7 +78,7 @@ class PatientStore(Store):
         limit_s = grace_s(error) if may_be_mistake else self._timeout_s
         limit = format_duration(limit_s) + ("" if may_be_mistake else self._flag)
         if waited_s >= limit_s:
-            raise error if may_be_mistake else GaveUp(f"{error}\nNo file could be read for {limit}.")
+            raise error if may_be_mistake else Unreadable(f"{error}\nNo file could be read for {limit}.")
         if not self._has_warned:
             self._has_warned = True
             self._warn(f"waiting for up to {limit}, because {cause_of(error)}")

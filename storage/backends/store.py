@@ -24,6 +24,8 @@ Buffer = bytes | memoryview
 
 
 class StorageError(UsageError):
+    may_be_local = True
+
     def __init__(self, message: str, *, refused: bool, is_ambiguous: bool = False) -> None:
         super().__init__(message)
         # True if the store rejected the request, and False for an outage.

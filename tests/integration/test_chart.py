@@ -124,6 +124,7 @@ def test_every_missing_value_is_named_at_once():
         ({"sharedMemory": "8"}, "/sharedMemory"),
         ({"minNodes": 2}, "nodes is less than minNodes"),
         ({"minNodes": 9, "maxNodes": 8, "nodes": 9}, "minNodes is more than maxNodes"),
+        ({"serviceAccount": {"create": False, "annotations": {"a": "b"}}}, "needs serviceAccount.create"),
         ({"maxNodes": 1, "nodes": 2}, "takes no spare"),
         ({"runUrl": "ftp://bucket/run"}, "runUrl must be s3://"),
         ({"runUrl": "az://runs/a?sig=hush-hush"}, "must not hold credentials"),

@@ -213,6 +213,7 @@ def test_the_account_must_be_named_and_be_that_of_the_url(cloud, monkeypatch):
     monkeypatch.delenv(CONNECTION_STRING)
     unnamed = error_of(open_store(cloud.url).read, "file")
     assert unnamed.refused and "AZURE_STORAGE_ACCOUNT_NAME" in str(unnamed)
+    assert "no storage account is named" in str(unnamed)
 
 
 @pytest.mark.offline

@@ -12,6 +12,8 @@ from torch import nn
 from outlast.cli.checks import transport
 from outlast.daemon.settings import Command, Pool
 from outlast.daemon.workers.launcher import _server_environment
+from outlast.ops.errors import DeviceLost
+from outlast.ops.ipc.agent_channel import GPUS_VARIABLE
 from outlast.ops.ipc.messages import Plan, Position
 from outlast.storage.checkpoint.slot import new_slot
 from outlast.trainer import Loss, init
@@ -19,6 +21,7 @@ from outlast.trainer.checkpoint import frozen
 from outlast.trainer.checkpoint.staging import Staging
 from outlast.trainer.common import devices
 from outlast.trainer.distributed import nccl
+from outlast.trainer.runtime.startup import require_gpus
 from rig.trainers import mean_square
 
 
@@ -152,3 +155,11 @@ def test_doctor_names_the_transport(tmp_path, monkeypatch, driver, libraries, ve
     monkeypatch.setattr(transport, "_loads", libraries.__contains__)
     finding = transport.nccl_transport()
     assert finding.verdict == verdict and words in finding.found
+
+
+def test_a_gpu_that_is_listed_but_cannot_start_counts_as_lost(monkeypatch):
+    monkeypatch.setenv(GPUS_VARIABLE, "1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(DeviceLost, match="torch sees 0, and saw 1"):
+        require_gpus()

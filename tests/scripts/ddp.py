@@ -15,6 +15,8 @@ from faults import due, inject, say  # noqa: E402
 
 options = json.loads(sys.argv[1])
 faults, is_endless = options.get("faults", []), options.get("endless")
+for what in due(faults, "start", 0, int(os.environ["RANK"])):
+    inject(what, 0)
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))

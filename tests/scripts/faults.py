@@ -1,5 +1,6 @@
 """Faults that a test script injects into itself. They are counted in files, which survive a restart."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -56,6 +57,8 @@ def inject(what, step, model=None):
             blocked_for_ever()
         case "collective":
             torch.distributed.all_gather([torch.zeros(1) for _ in range(3)], torch.zeros(1))
+        case "refuse_arguments":
+            argparse.ArgumentParser().error("this node has no such file")
         case "lag":
             time.sleep(0.1)
         case "terminate":

@@ -21,6 +21,7 @@ from faults import due, inject, little_memory, ordered, say
 from torch import nn
 
 from outlast.trainer import Batches, Loss, Trainer, init
+from outlast.trainer.runtime import startup
 
 defaults = {
     "steps": 40,
@@ -129,7 +130,7 @@ def loss(model, batch):
 
 backends.set_up(options.faults, lambda where: maybe_inject(where, scheduler.last_epoch + 1), options.without)
 if options.gpus:
-    torch.cuda.device_count = lambda: options.gpus - (os.environ["TORCHELASTIC_RESTART_COUNT"] != "0")
+    startup.usable_gpus = lambda: options.gpus - (os.environ["TORCHELASTIC_RESTART_COUNT"] != "0")
 if options.own_group:
     dist.init_process_group("gloo")
 device = init(seed=1)

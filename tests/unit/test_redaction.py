@@ -71,3 +71,9 @@ def test_the_key_of_a_connection_string_is_hidden_on_its_own(monkeypatch):
 )
 def test_ordinary_text_is_left(text):
     assert redact(text) == text
+
+
+@pytest.mark.parametrize(("value", "is_shown"), [("/var/run/gcs/key.json", True), (f"/{KEY}", False)])
+def test_the_path_of_googles_key_file_is_shown(monkeypatch, value, is_shown):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", value)
+    assert (value in redact(f"File {value} was not found")) == is_shown

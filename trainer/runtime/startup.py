@@ -53,13 +53,18 @@ def rank_and_world_size() -> tuple[int, int]:
 
 def require_gpus() -> int:
     """Returns their number. A replacement that sees fewer must not fall back to the CPU."""
-    count, expected = torch.cuda.device_count(), int(os.environ.get(GPUS_VARIABLE, 0))
+    count, expected = usable_gpus(), int(os.environ.get(GPUS_VARIABLE, 0))
     if count < expected:
         raise DeviceLost(
             f"this node has lost a GPU: torch sees {count}, and saw {expected} before.\n"
             "Replace the node, or reset the GPU and start its agent again."
         )
     return count
+
+
+def usable_gpus() -> int:
+    # The count comes from NVML, which may still list a GPU on which CUDA cannot start.
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _pick_device() -> torch.device:

@@ -96,8 +96,9 @@ def test_faults_cost_at_most_the_step_in_flight_and_change_no_bit(node, options)
 )
 def test_three_ranks_keep_the_bits_that_they_have_under_torchrun(node, options):
     calm = torchrun(node, ranks=3, **options).finish()
-    job = run(node, 3, faults=[fault("kill", 2, rank=1), fault("kill", 6)], **options).finish()
-    assert job.faults == ["crash"] * 2
+    faults = [fault("kill", step, rank=step % 3) for step in range(2, 11)]
+    job = run(node, 3, "--max-restarts=20", faults=faults, **options).finish()
+    assert job.faults == ["crash"] * len(faults)
     assert_same_end(job, calm)
 
 

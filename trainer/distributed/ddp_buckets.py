@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ...storage.run.weights import ABOUT
@@ -21,7 +22,7 @@ class DdpBuckets:
         self._orders = {
             str(number): _Order(each, parameters)
             for number, each in enumerate(wrappers)
-            if each.process_group.size() > 2 and (parameters := rebucketed_parameters(each))
+            if dist.get_world_size(each.process_group) > 2 and (parameters := rebucketed_parameters(each))
         }
 
     @property

@@ -172,6 +172,7 @@ class Drill:
                 while held and not (injector and injector.is_holding(held[0][1], time.monotonic())):
                     connection, _, resume = held.pop(0)
                     connection.send(resume)
+                job.show_held(bool(held))
         finally:
             self._terminal.hide_progress()
         if history.last:

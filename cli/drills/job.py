@@ -11,7 +11,7 @@ from pathlib import Path
 from ...daemon.net.message_socket import MessageSocket
 from ...daemon.settings import Pool
 from ...ops.errors import ExitCode, OutlastError, UsageError
-from ...ops.ipc.drill_channel import DRILL_VARIABLE, Arrived, Stepped
+from ...ops.ipc.drill_channel import DRILL_VARIABLE, HOLD_VARIABLE, Arrived, Stepped
 from ...ops.schema.events import Event
 from .agents import Agent
 from .workdir import mirror_of
@@ -38,6 +38,7 @@ class Job:
         self.arrived: set[int] = set()
         self._name, self.recipe = name, recipe
         self._files = scratch / name / "files"
+        self._hold_file = scratch / name / "held"
         self._folder = mirror_of(Path.cwd(), self._files)
         url = f"{recipe.url}/{name}" if recipe.url else scratch / name / "run"
         flags = flags | {
@@ -83,11 +84,18 @@ class Job:
         gpus = [gpu for gpu in recipe.gpus if gpu not in taken][: recipe.ranks]
         environment = {
             DRILL_VARIABLE: self._address,
+            HOLD_VARIABLE: str(self._hold_file),
             "CUDA_VISIBLE_DEVICES": ",".join(gpus),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
         }
         self.agents.append(Agent(len(self.agents), self._arguments, self._folder, environment, gpus))
         return self.agents[-1]
+
+    def show_held(self, is_held: bool) -> None:
+        if is_held:
+            self._hold_file.touch()
+        else:
+            self._hold_file.unlink(missing_ok=True)
 
     def listen(self, timeout_s: float) -> Iterator[tuple[MessageSocket, Stepped]]:
         """Yields each step report with its connection. The rank waits until it is sent a `Resume`."""

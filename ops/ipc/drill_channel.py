@@ -10,6 +10,8 @@ from msgspec import Struct
 from .framing import Unframer, frame
 
 DRILL_VARIABLE = "_OUTLAST_DRILL"
+# Names a file that exists while the drill holds the job.
+HOLD_VARIABLE = "_OUTLAST_DRILL_HOLD"
 
 
 class Arrived(Struct, frozen=True, tag=True):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from outlast.cli.drills.history import History, distance
 from outlast.cli.drills.schedule import ADD, FAULTS, NODE_LOSSES, schedule
 from outlast.ops.ipc.drill_channel import Stepped
-from rig.jobs import OUTLAST, SCRIPTS, outlast
+from rig.jobs import OUTLAST, SCRIPTS, listed, outlast
 
 COUNTS_ITS_OWN_CALLS = """
 import torch
@@ -107,9 +107,11 @@ def test_closeness_is_measured_against_how_far_training_moved_the_weights():
 def test_each_layout_passes_a_drill_of_the_fallbacks(node, layout):
     options = {"layout": layout, "steps": 30, "guard": layout in ("zero", "pipeline")}
     flags = "--nnodes=2", f"--nproc-per-node={1 + (layout == 'hsdp')}", "--start-timeout=5m"
-    faults = "kill-twice,flip-bit,kill-two-nodes,kill-node"
+    flags, faults = (*flags, f"--run-url={node.url}"), "kill-twice,flip-bit,kill-two-nodes,kill-node"
     job = node.start(
         [*OUTLAST, "drill", *flags, f"--faults={faults}", SCRIPTS / "meshes.py", json.dumps(options)]
     )
     assert "Identical, bit for bit." in job.finish().stdout
     assert all(name in job.stdout for name in faults.split(",")) and "no snapshot" not in job.stdout
+    (url,) = node.url.glob("*/faults")
+    assert "hang" not in listed("status", url)[0]["faults"], "the drill held the job while a node started"

@@ -102,6 +102,8 @@ class Settings:
     cgroup_dir: Path | None = None
     min_gpus: int = 0
     stays_with_bad_device: bool = False
+    # Whatever started this node starts another after an error of its own.
+    is_replaced: bool = False
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
     warm_start: bool = True

@@ -90,6 +90,7 @@ def settings_of(options: argparse.Namespace) -> Settings:
         cgroup_dir=options.cgroup_dir,
         min_gpus=options.min_gpus,
         stays_with_bad_device=options.on_bad_device == "stay",
+        is_replaced=bool(options.node_error_code),
         metrics_host=options.metrics_host,
         metrics_port=options.metrics_port,
         warm_start=_is_warm(options),

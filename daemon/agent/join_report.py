@@ -29,6 +29,7 @@ class JoinReport:
             node_rank=self._settings.pool.node_rank,
             arguments_digest=digest(self._settings.command.arguments),
             is_shut_out=self.is_shut_out,
+            is_replaced=self._settings.is_replaced,
             store_port=self._node.store[1],
             memory_port=self._node.memory.port,
             restarts=self._node.restarts,

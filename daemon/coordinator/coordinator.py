@@ -178,7 +178,7 @@ class Coordinator:
         self._maintenance.close(min(timeout_s, self._settings.timeouts.response_s / 2))
         self._recorder.broadcast(self._membership)
         if self.ending:
-            self._membership.broadcast(others, end)
+            self._membership.broadcast(others, replace(end, may_be_local=False))
         self._membership.close()
         self._maintenance.close(max(0, deadline - system.now()))
 
@@ -251,8 +251,9 @@ class Coordinator:
             case p.RankMessage():
                 if isinstance(message.message, Hello):
                     self._warn_of_early_collective(message.message)
-                for each in self._membership.members if isinstance(message.message, StepDone) else ():
-                    each.has_trained |= each.is_active
+                elif isinstance(message.message, StepDone):
+                    for each in self._membership.members:
+                        each.has_trained |= each.is_active
                 self._core.receive(member.ranks[message.number], message.message, now)
             case p.Failed() if self._core.state.goal is Goal.EXIT:
                 member.ranks[message.number].has_failed = True

@@ -124,14 +124,14 @@ class NodeLifecycle:
         core = self._core
         core.planner.inventory.forget([member.memory])
         if member.is_active and not member.leaving:
-            has_trained = (
+            has_begun = (
                 core.state.job is JobPhase.TRAINING
                 or bool(core.state.generation.first_ready)
                 or member.status.step > 0
             )
             step = core.planner.step if self._rounds.uses_trainer else member.status.step
             self._fault_handler.node_lost(
-                member.name, why, step, has_trained and core.state.job is not JobPhase.HOLDING
+                member.name, why, step, has_begun and core.state.job is not JobPhase.HOLDING
             )
         else:
             self._emit("node_left", member)
@@ -172,10 +172,14 @@ class NodeLifecycle:
         has_other_arguments = any(
             each.join.arguments_digest != member.join.arguments_digest for each in others
         )
-        is_newcomer = not member.has_trained and any(each.has_trained for each in others)
-        is_suspect = is_newcomer or (has_other_arguments and not self._core.state.has_met)
-        if not member.is_active or is_suspect or (end.may_be_local and others):
+        if not member.is_active or (has_other_arguments and not self._core.state.has_met):
             return self.refuse(member, error, now)
+        is_newcomer = not member.has_trained and any(each.has_trained for each in others)
+        # Or the others would wait for ever for a node that nobody starts.
+        can_go_on = others and (member.join.is_replaced or self._membership.choose_from(others))
+        if can_go_on and (is_newcomer or end.may_be_local):
+            return self.refuse(member, error, now)
+        error.may_be_local = False
         raise type(error)(f"on node {member.name}, {error}") if others else error
 
     def refuse_unshared_storage(self, member: Member, now: float) -> None:

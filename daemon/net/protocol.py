@@ -41,6 +41,7 @@ class Join(Struct, frozen=True, tag=True, kw_only=True):
     node_rank: int | None
     arguments_digest: str
     is_shut_out: bool
+    is_replaced: bool = False
     store_port: int
     memory_port: int = 0
     restarts: int

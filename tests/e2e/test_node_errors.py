@@ -67,3 +67,17 @@ def test_a_node_whose_ranks_cannot_read_the_checkpoint_leaves_the_others_trainin
 
 def test_a_bad_device_is_the_nodes_own_error_even_if_no_job_runs(cluster):
     assert "--min-gpus is 99" in cluster("1:2", *FLAGS).add("--min-gpus=99").error(69)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("flags", "codes"), [(["--nnodes=2"], [2, 2]), (["--nnodes=1:2", "--node-error-code=69"], [2, 69])]
+)
+def test_a_checkpoint_that_no_node_can_read_ends_the_job(cluster, node, flags, codes):
+    node.run(ranks=1, steps=10).finish()
+    for file in node.url.glob("checkpoints/*/*.safetensors"):
+        file.unlink()
+        file.symlink_to(file)
+    job = cluster("2", *flags, "--rdzv-conf=last_call_timeout=60", url=node.url, steps=20)
+    assert sorted(each.process.wait(timeout=200) for each in job.start(2)) == codes
+    assert all("cannot read" in each.stderr for each in job.jobs)

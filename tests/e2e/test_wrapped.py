@@ -83,6 +83,11 @@ def test_ddp_on_three_ranks_keeps_its_bits_through_restarts(node, layout, guard)
     """Two ranks would hide a change in the order of the sum."""
     options = {"layout": layout, "guard": guard, "save_every": 4}
     calm = meshes.run(node, 3, url=node.folder / "calm", **options).finish()
-    faults = [fault("kill", 1, rank=1), fault("kill", 2, rank=0), fault("kill", 7, rank=2, where="update")]
+    faults = [
+        fault("nan", 2 if guard else 1),  # Either way, the same processes do step 1 again.
+        fault("kill", 3, rank=0),
+        fault("kill", 5, rank=1),
+        fault("kill", 7, rank=2, where="update"),
+    ]
     job = meshes.run(node, 3, "--max-restarts=6", faults=faults, **options).finish()
-    assert job.faults == ["crash"] * 3 and job.weights == calm.weights
+    assert job.faults == ["nan", "crash", "crash", "crash"] and job.weights == calm.weights

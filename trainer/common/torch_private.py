@@ -17,6 +17,7 @@ RECOMPUTED_PREFIX = "_checkpoint_wrapped_module."
 MODULE_INTERNALS = frozenset(
     {*vars(torch.nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
 )
+_PLAIN_DDP_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -158,22 +159,32 @@ def rebucketed_parameters(ddp: Any) -> list[torch.Tensor]:
     is_plain = not (ddp.static_graph or ddp.find_unused_parameters or ddp.mixed_precision or any(are_sparse))
     has_reducer = not (ddp._use_python_reducer or ddp._delay_all_reduce_params)
     # Any other hook may keep state, or update the weights.
-    has_plain_hooks = all(
-        getattr(hook, "__module__", "").endswith(".default_hooks")
-        and isinstance(state, dist.ProcessGroup | None)
-        for hook, state in ddp._comm_hooks
-    )
+    has_plain_hooks = all(getattr(hook, "__name__", "") in _PLAIN_DDP_HOOKS for hook, _ in ddp._comm_hooks)
     if not (is_plain and has_reducer and has_plain_hooks):
         return []
     # The script may have unfrozen some since it wrapped the model.
     return parameters if len(parameters) == ddp._get_ddp_logging_data()["num_parameter_tensors"] else []
 
 
+def has_sorted_buckets(ddp: Any) -> bool:
+    """Sorts them now if the next forward pass would, which is a collective."""
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
+    return ddp._has_rebuilt_buckets
+
+
+def reset_buckets(ddp: Any) -> None:
+    """Gives DDP a new reducer, with the one bucket of a first step."""
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    ddp.reducer._remove_autograd_hooks()
+    ddp._ddp_init_helper(parameters, are_sparse, ddp._build_debug_param_to_name_mapping(parameters), False)
+    ddp._has_rebuilt_buckets = False
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+
+
 def rebucket(ddp: Any, parameters: list[torch.Tensor], order: list[int]) -> None:
     """Has DDP sum zeros that come in this order, as if in its first step. This is a collective."""
-    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
-    if ddp._has_rebuilt_buckets:
-        return
     gradients = [each.grad for each in parameters]
     for each in parameters:
         each.grad = None
@@ -190,3 +201,4 @@ def rebucket(ddp: Any, parameters: list[torch.Tensor], order: list[int]) -> None
     trigger.backward()
     for each, gradient in zip(parameters, gradients, strict=True):
         each.grad = gradient
+    has_sorted_buckets(ddp)  # Now, because the next forward pass may be on one rank only.

@@ -172,7 +172,7 @@ class Session:
             self._local.restart_point.before_update()
             self._local.restart_point.exchange_extra(is_after_keep=False)
         self._local.invalidate()
-        self._workload.ddp_buckets.begin_update()
+        self._workload.ddp_buckets.accept()
 
     def end_step(
         self, row: Row, votes: StepVotes, compute_times: tuple[ComputeTime, ...] = ()
@@ -181,6 +181,7 @@ class Session:
         workload, link, generation = self._workload, self._link, self._generation
         assert generation and generation.work
         plan, saver, generation.votes = generation.plan, generation.saver, votes
+        workload.ddp_buckets.accept()  # A second network's pass may follow the first one's update.
         position = self._local.mark_updated(plan, generation.work)
         self._local.end_step()  # Before any collective, in which a peer may be lost.
         if plan.careful and (poisoned := self._local.poisoned(generation.group)):

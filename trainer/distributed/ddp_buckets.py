@@ -1,4 +1,4 @@
-"""Gives a restarted DDP the buckets that it had, so that its sums keep their bits.
+"""Gives DDP the buckets that it had at the restored step, so that its sums keep their bits.
 
 DDP puts all gradients into one bucket in its first step, and then sorts them by the order in which they
 came. On three or more ranks, a gradient's place in its bucket decides the order of the ranks in its sum.
@@ -10,9 +10,10 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ...storage.run.weights import ABOUT
-from ..common.torch_private import rebucket, rebucketed_parameters
+from ..common.torch_private import has_sorted_buckets, rebucket, rebucketed_parameters, reset_buckets
 from .wrappers import replicated_modules
 
 
@@ -41,7 +42,8 @@ class DdpBuckets:
         for each in self._orders.values():
             each.apply()
 
-    def begin_update(self) -> None:
+    def accept(self) -> None:
+        """Call it once a step's backward passes count."""
         for each in self._orders.values():
             each.accept()
 
@@ -54,29 +56,40 @@ class _Order:
         self.numbers: list[int] = []
         self._wrapper, self._parameters = wrapper, parameters
         self._seen: dict[int, None] = {}
-        self._hooks = [
-            each.register_post_accumulate_grad_hook(functools.partial(self._see, number))
-            for number, each in enumerate(parameters)
-        ]
+        self._hooks: list[RemovableHandle] = []
+        # Whether the script had sorted the buckets before the loop. None until then.
+        self._began_sorted: bool | None = None
 
     def load(self, numbers: list[int]) -> None:
-        if sorted(numbers) == list(range(len(self._parameters))):
-            self.numbers = numbers
+        self.numbers = numbers if sorted(numbers) == list(range(len(self._parameters))) else []
 
     def apply(self) -> None:
-        if self.numbers and self._hooks:
-            self._stop_watching()
-            if rebucketed_parameters(self._wrapper):  # The script may have added a hook since.
+        self._stop_watching()
+        if not rebucketed_parameters(self._wrapper):  # The script may have added a hook since.
+            return
+        is_sorted = has_sorted_buckets(self._wrapper)
+        if self._began_sorted is None:
+            self._began_sorted = is_sorted
+        if self.numbers:
+            if not is_sorted:
                 rebucket(self._wrapper, self._parameters, self.numbers)
+            return
+        if is_sorted and not self._began_sorted:
+            reset_buckets(self._wrapper)
+        self._hooks = [
+            each.register_post_accumulate_grad_hook(functools.partial(self._see, number))
+            for number, each in enumerate(self._parameters)
+        ]
 
     def accept(self) -> None:
-        if self._hooks and len(self._seen) == len(self._parameters):
-            self._stop_watching()
+        if len(self._seen) == len(self._parameters):
             self.numbers = list(self._seen)
+            self._stop_watching()
 
     def _see(self, number: int, _parameter: torch.Tensor) -> None:
         self._seen.setdefault(number)
 
     def _stop_watching(self) -> None:
+        self._seen.clear()
         while self._hooks:
             self._hooks.pop().remove()

@@ -23,7 +23,13 @@
 {{- fail "runUrl must not hold credentials, a port or a query; use existingSecret and env" -}}
 {{- else if not (regexMatch (print $schemes "[a-z0-9]|^file:///|^/") $url) -}}
 {{- fail "runUrl must be s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX, or the absolute path of a folder on a shared volume" -}}
-{{- else if not (regexMatch $schemes $url) -}}
+{{- else if regexMatch $schemes $url -}}
+{{- $name := regexReplaceAll "(?s)^[^/]*//([^/@]*).*" (trim .runUrl) "${1}" -}}
+{{- $isAzure := regexMatch "^(az|abfss?):" $url -}}
+{{- if not (regexMatch (ternary "^[a-z0-9][a-z0-9-]{1,61}[a-z0-9]$" "^[A-Za-z0-9][\\w.-]{1,254}$" $isAzure) $name) -}}
+{{- fail (printf "runUrl: %q is not a %s name" $name (ternary "container" "bucket" $isAzure)) -}}
+{{- end -}}
+{{- else -}}
 {{- $folder := print (trim .runUrl | trimPrefix "file://") "/" -}}
 {{- $mounted := false -}}
 {{- range .volumeMounts -}}

@@ -76,3 +76,10 @@ def test_survivors_outlive_an_error(node, without):
     faults = [in_collective("kill", FIRST_OF_A_STEP, rank=1)]
     job = run(node, faults, mode="error", without=without, pace_s=0.1)
     assert (replaced(job) == [1]) == (not without)
+
+
+@pytest.mark.soak
+def test_an_all_to_all_without_sizes_fails(node):
+    job = node.run("--max-restarts=0", ranks=2, env={"STAND_IN_NCCL": "silence"}, without="sizes", steps=2)
+    job.wait_for(lambda: "NCCL operation in progress" in job.stderr, "NCCL's error")
+    assert not job.said("step")

@@ -103,7 +103,13 @@ def test_a_users_text_reaches_the_pod_as_it_was_typed(monkeypatch):
 
 @pytest.mark.parametrize(
     "url",
-    ["gs://runs/a", "gcs://runs", "az://runs/a", "abfs://runs/a", "abfss://runs@acct.dfs.core.windows.net"],
+    [
+        "gs://my_runs.eu/a",
+        "gcs://runs",
+        "az://runs/a",
+        "abfs://runs/a",
+        "abfss://runs@acct.dfs.core.windows.net",
+    ],
 )
 def test_a_buckets_url_needs_no_volume(url):
     (job,) = rendered(runUrl=url)["Job"]
@@ -127,6 +133,10 @@ def test_every_missing_value_is_named_at_once():
         ({"serviceAccount": {"create": False, "annotations": {"a": "b"}}}, "needs serviceAccount.create"),
         ({"maxNodes": 1, "nodes": 2}, "takes no spare"),
         ({"runUrl": "ftp://bucket/run"}, "runUrl must be s3://"),
+        ({"runUrl": "s3://my bucket/run"}, '"my bucket" is not a bucket name'),
+        ({"runUrl": "gs://b/run"}, '"b" is not a bucket name'),
+        ({"runUrl": "az://Runs/a"}, '"Runs" is not a container name'),
+        ({"runUrl": "abfss://my_runs@acct.dfs.core.windows.net"}, '"my_runs" is not a container name'),
         ({"runUrl": "az://runs/a?sig=hush-hush"}, "must not hold credentials"),
         ({"runUrl": "abfss://runs:hush-hush@acct.dfs.core.windows.net/a"}, "must not hold credentials"),
         ({"runUrl": "s3://key:hush-hush@bucket/run"}, "must not hold credentials"),

@@ -25,6 +25,10 @@ def set_up(faults, inject_at, without):
             Group.interrupt, nccl._ABORT_TIMEOUT_S = _aborting_at_once(Group.interrupt), 3
         case "warm-up":
             nccl._WARM_UP_BYTES = ()
+        case "sizes":
+            group_class = nccl.process_group_class(None)
+            sized = group_class.alltoall_base
+            group_class.alltoall_base = lambda group, *arguments: sized(group, *arguments[:2], [], [])
         case "variables":
             os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "1"
 

@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from .bounds import Count, Seconds
 
-FORMAT_VERSION = 1
+# Raise it with any new field that an older release must not drop when it writes the record back.
+FORMAT_VERSION = 2
 
 # The names in a run's identity that tell how its first ranks shared a DataLoader's batches.
 LAYOUT_PREFIX = "loader's "

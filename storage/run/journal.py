@@ -113,9 +113,9 @@ class Journal:
             raise self._damaged(number, f"it is larger than {MAX_ENTRY_BYTES} bytes")
         try:
             version = msgspec.json.decode(data, type=_Version).format
-            if version != FORMAT_VERSION:
+            if not 1 <= version <= FORMAT_VERSION:
                 raise UsageError(
-                    f"{self._store.url} is in format {version}, and this Outlast reads format "
+                    f"{self._store.url} is in format {version}, and this Outlast reads formats 1 to "
                     f"{FORMAT_VERSION}.\nUpgrade Outlast."
                 )
             return msgspec.json.decode(data, type=_Entry)

@@ -1,14 +1,19 @@
 """A run that a release has stored opens, whole, in this one. Never make such a fixture anew."""
 
+import importlib.util
+import json
 import shutil
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 import safetensors.torch
 import torch
 
 from outlast.ops.schema.stored import FORMAT_VERSION
+from outlast.storage.checkpoint.manifest import Manifest
+from outlast.storage.run.record import RunRecord
 from rig.jobs import OUTLAST, listed, outlast
 
 STORED = Path(__file__).parents[1] / "stored_runs"
@@ -23,6 +28,19 @@ def exported(url, *flags):
     file = f"{url}.safetensors"
     assert outlast("export", url, file, *flags).code == 0
     return safetensors.torch.load_file(file)
+
+
+def newest_entry(url):
+    return json.loads(max((url / "journal").iterdir()).read_text())
+
+
+@pytest.mark.parametrize("name", ["", "-phases"])
+def test_no_field_has_been_added_without_a_new_format(name):
+    """An older release would drop it in silence, unless the format's number makes it refuse the run."""
+    url = STORED / f"format-{FORMAT_VERSION}{name}"
+    manifest = json.loads(max(url.glob("checkpoints/*/manifest.json")).read_text())
+    for stored, kind in ((newest_entry(url)["record"], RunRecord), (manifest, Manifest)):
+        assert json.loads(msgspec.json.encode(msgspec.json.decode(json.dumps(stored), type=kind))) == stored
 
 
 def test_every_command_reads_it(url):
@@ -46,6 +64,25 @@ def test_it_is_replayed_and_then_resumed_as_if_it_had_been_made_today(url, node)
         for each in (url, node.url)
     ]
     assert [[event["step"] for event in job.finish().events("restored")] for job in jobs] == [[12], []]
+    assert newest_entry(url)["format"] == FORMAT_VERSION
     for flags in ([], ["--ema"], ["--step=best"]):
         # The fixture was computed on another machine.
         torch.testing.assert_close(exported(url, *flags), exported(node.url, *flags), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("loop", "package"), [("phases", "torch"), ("hugging-face", "transformers"), ("lightning", "lightning")]
+)
+def test_a_run_of_another_loop_is_resumed_as_if_it_had_been_made_today(node, tmp_path, loop, package):
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    url = shutil.copytree(STORED / f"format-2-{loop}", tmp_path / "stored")
+    command = [*OUTLAST, "run", "--nproc-per-node=2", "--metrics-port=0", *["--protect"] * (loop != "phases")]
+    jobs = [
+        node.start([*command, f"--run-url={each}", STORED / "loops.py", loop], each, incubated=True)
+        for each in (url, node.url)
+    ]
+    resumed, new = (job.finish() for job in jobs)
+    assert resumed.events("restored")[-1]["step"] == 5 and not new.events("restored")
+    assert outlast("verify", url).code == 0
+    torch.testing.assert_close(exported(url), exported(node.url), rtol=1e-3, atol=1e-4)

@@ -107,7 +107,7 @@ def test_checkpoints_beside_an_empty_journal_are_an_error(store):
     [
         (b'"term":1', b'"term":3', "checksum"),
         (b"}}", b"", "is damaged"),
-        (b'"format":1', b'"format":2', "Upgrade"),
+        (b'"format":2', b'"format":3', "Upgrade"),
     ],
 )
 def test_a_journal_entry_that_cannot_be_trusted_stops_the_run(tmp_path, was, now, expected):

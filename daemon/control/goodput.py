@@ -31,7 +31,8 @@ class GoodputTracker:
 
     def lose_time_to(self, losing_to: str, unless_losing: bool = False) -> None:
         with self._lock:
-            if not (unless_losing and self.losing_to):
+            # A save may be the first part of a resize, which must then get the rest of the time.
+            if not unless_losing or self.losing_to in (None, "checkpoint"):
                 self.advance()
                 self.losing_to, self._has_resumed = losing_to, False
 

@@ -1,5 +1,7 @@
 """Scripted faults in the simulator, each under many timings. Every run also checks all invariants."""
 
+import collections
+
 import pytest
 from msgspec.structs import replace
 
@@ -162,3 +164,21 @@ def test_a_recovery_during_an_outage_leaves_the_slots_to_their_upload(monkeypatc
     monkeypatch.setattr(Planner, "plan", lambda *arguments: replace(plan(*arguments), uploading=False))
     with pytest.raises(Violation, match="no slot is written during its upload"):
         in_many_timings(kill_a_rank_in_an_outage)
+
+
+def test_the_restart_that_takes_in_a_node_is_time_lost_to_a_resize():
+    def lost_s(job):
+        return collections.Counter(job.coordinator.tally.lost_s)
+
+    def script(job):
+        training(job)
+        job.sleep(1)
+        before = lost_s(job)
+        job.start_agent()
+        job.wait_for_training(job.agents)
+        job.sleep(1)
+        added = lost_s(job) - before
+        assert added["resize"] > added["checkpoint"]
+        job.end_soon()
+
+    in_many_timings(script, script="sharded", nodes=2, save_every=1000)

@@ -29,6 +29,10 @@ class Agent:
         return bool(self._uplink and self._uplink.coordinator)
 
     @property
+    def tally(self):
+        return self._uplink.coordinator._run_state.goodput.tally
+
+    @property
     def successors(self):
         """The agents that it expects to stand first, in order."""
         named = self._uplink._successors.peers

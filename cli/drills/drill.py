@@ -55,7 +55,7 @@ class Drill:
     def run(self) -> Outcome:
         # Exit through SystemExit, to kill the agents. They have their own sessions, and miss these signals.
         for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: sys.exit(ExitCode.PREEMPTED))
+            signal.signal(number, _exit_once)
         if self._recipe.pool.max_nodes == 1 and (asked := {*NODE_LOSSES, ADD} & set(self._faults or ())):
             raise UsageError(f"--faults: {min(asked)} needs --nnodes with a MAX of 2 or more.")
         with tempfile.TemporaryDirectory(prefix="outlast-drill-") as scratch:
@@ -183,6 +183,13 @@ class Drill:
         stall = f"{injection.stall_s:.2f} s"
         what = f"{injection.step:<12}{injection.fault:<18}{one_line(injection.target):<20}"
         self.say(f"   {what}{injection.nodes:<8}{stall:<10}{redone}")
+
+
+def _exit_once(*_: object) -> None:
+    # `timeout` signals twice, and a second exit would cut the clean-up short.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    sys.exit(ExitCode.PREEMPTED)
 
 
 def _summary(history: History, calm_steps: int | None, seconds: float) -> str:

@@ -81,3 +81,22 @@ def test_a_copy_of_a_run_branches_with_another_learning_rate(node, shell):
         [202, 0.001],
     ]
     assert listed("checkpoints", node.folder / "runs/first") == before
+
+
+def test_a_guards_new_rate_is_set_once_however_often_it_restarts(node):
+    recipes = page("guides/recipes.md")
+    loop = blocks(sections(recipes, 2)["Branching from a checkpoint"], "python")[1]
+    kill = "    if step == int(os.environ['KILL_AT']):\n        os.kill(os.getpid(), 9)\n"
+    ending = "print(optimizer.param_groups[0]['lr'], model[0].bias.tolist())"
+    (script := node.folder / "train.py").write_text(
+        f"import os\n{blocks(recipes, 'python')[0]}\n{loop.rstrip()}\n{kill}{ending}"
+    )
+
+    def run(url, kill_at=0):
+        env = {"OUTLAST_RUN_URL": url, "KILL_AT": str(kill_at)}
+        return node.start([sys.executable, "-u", script], env=env, incubated=True).finish(-9 * bool(kill_at))
+
+    run("struck", kill_at=399)
+    resumed = run("struck")
+    assert resumed.events("restored")[0]["step"] > 201
+    assert resumed.stdout == run("calm").stdout != ""

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from outlast.cli.common.parsing import Parser
 from outlast.cli.launch.run_flags import OWN, TORCHRUN, parse_flags
@@ -64,7 +65,9 @@ def test_on_a_real_control_plane_it_scales_upgrades_and_handles_each_exit_code(k
 
     # Each with one of the examples, which must pass admission too.
     for release, exit_code in (("eks", 70), ("gke", 2), ("aks", 0)):
-        kubernetes.install(release, f"--values={CHART}/examples/{release}.yaml")
+        example = CHART / f"examples/{release}.yaml"
+        filled_in = yaml.safe_load(example.read_text())["runUrl"].lower()
+        kubernetes.install(release, f"--values={example}", runUrl=filled_in)
         kubernetes.end(kubernetes.wait_for_pods(release, 4)[3], exit_code)
         reason = kubernetes.wait_for_job(release, "Failed" if exit_code else "Complete")
         assert reason == ("PodFailurePolicy" if exit_code else "SuccessPolicy")

@@ -93,7 +93,17 @@ class FaultHandler:
         return holders == {failed.node} and state.ranks_can_start_alone
 
     def _is_saving_to_restart(self, member: Member) -> bool:
-        return bool(member.leaving and self._core.state.has_met)
+        return bool(member.leaving and self._core.state.has_met) and not self._may_block_peers(member)
+
+    def _may_block_peers(self, member: Member) -> bool:
+        """Whether other ranks may be waiting for this node's, in a collective that they cannot leave."""
+        state, hello = self._core.state, self._run_state.hello
+        ranks = state.generation.ranks
+        return (
+            bool(hello and not hello.can_abandon_step)
+            and any(rank.node is member for rank in ranks)
+            and any(map(state.is_busy, ranks))
+        )
 
     def _living(self) -> set[RemoteRank]:
         return {rank for member in self._membership.active for rank in member.ranks if rank.is_alive}

@@ -77,7 +77,7 @@ class NodeLifecycle:
             self._run_state.goodput.expect_steps()
         if all(member.join.can_go_on for member in active):
             self._keep_ranks_that_can_go_on(membership.members)
-        elif earlier.keeps_ranks and len(active) == len(earlier.nodes) and all(each.ranks for each in active):
+        elif earlier.keeps_ranks and len(active) == len(earlier.nodes) and _are_in_step(active):
             if all(member.join.has_left_loop for member in active):
                 self._core.apply(inputs.LoopFinished())
             if any(member.leaving and not member.is_done for member in active):
@@ -238,3 +238,9 @@ class NodeLifecycle:
 
     def _emit(self, kind: str, member: Member, **details: object) -> None:
         self._run_state.emit(kind, self._core.planner.step, node=member.name, **details)
+
+
+def _are_in_step(members: list[Member]) -> bool:
+    """False if the last coordinator's order to start, or to finish a loop, has reached only some of them."""
+    counts = {count for member in members for count in member.join.finished_phases}
+    return all(member.ranks for member in members) and len(counts) == 1

@@ -1,5 +1,7 @@
 """Under DDP a fault costs the step in flight, however old the last checkpoint is."""
 
+import signal
+
 from rig.jobs import fault
 from rig.protected import steps_redone, warnings_of
 
@@ -53,3 +55,17 @@ def test_a_guard_without_data_says_once_that_the_position_is_the_scripts_job(nod
     assert job.faults == ["nan", "nan"]
     (warning,) = warnings_of(job)
     assert "the script must move its own data" in warning
+
+
+def test_a_preempted_node_that_vanishes_within_a_step_leaves_no_peer_waiting(node):
+    flags = "--nnodes=1:2", "--local-addr=127.0.0.1", "--rdzv-conf=last_call_timeout=60"
+    options = {"script": "wrapped.py", "wrapper": "ddp", "faults": [fault("hang", 3, rank=None, node="b")]}
+    survivor = node.run(*flags, ranks=1, env={"NODE": "a"}, **options)
+    survivor.wait_for_event("elected")
+    leaving = node.run(*flags, ranks=1, env={"NODE": "b"}, **options)
+    leaving.wait_for(lambda: leaving.said("injected"), "the step that never ends")
+    leaving.process.terminate()
+    survivor.wait_for_event("fault")
+    leaving.process.send_signal(signal.SIGSTOP)
+    assert survivor.finish().faults == ["preempted"]
+    assert sources(survivor) == [(2, "salvage")]

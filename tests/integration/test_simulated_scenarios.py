@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from outlast.daemon.control.planner import Planner
 from simulator import Job, Shape, Violation, faults
+from simulator.job import SCRIPTS
 
 CUT_S = 30
 
@@ -182,3 +183,38 @@ def test_the_restart_that_takes_in_a_node_is_time_lost_to_a_resize():
         job.end_soon()
 
     in_many_timings(script, script="sharded", nodes=2, save_every=1000)
+
+
+@pytest.mark.parametrize("kind", SCRIPTS)
+def test_a_preempted_machine_that_vanishes_within_its_last_step_blocks_no_peer(kind):
+    def script(job):
+        survivor, (leaving,) = training(job)
+        job.sleep(job.chance.random())
+        faults.preempt(job, leaving)
+        job.sleep(0.02)
+        faults.lose_machine(job, leaving)
+        job.wait_for_training([survivor])
+        job.end_soon()
+
+    in_many_timings(script, script=kind, nodes=2)
+
+
+def test_a_job_ends_although_its_last_plan_reached_only_some_nodes_before_a_handover(monkeypatch):
+    cuts, issue = [], Planner.issue
+
+    def script(job):
+        coordinator, others = training(job)
+
+        def cut_before_the_finish(planner, plan):
+            # It cannot hand over before the last checkpoint is stored, which is when the others finish.
+            if plan.action == "save" and coordinator in job.agents:
+                faults.preempt(job, coordinator)
+            if plan.action == "finish" and coordinator in job.agents:
+                cuts.append(job)
+                job.network.cut(coordinator.host, others[0].host, CUT_S)
+            issue(planner, plan)
+
+        monkeypatch.setattr(Planner, "issue", cut_before_the_finish)
+        job.end_soon()
+
+    assert in_many_timings(script, save_every=1000, replaces_nodes=True) == cuts

@@ -29,12 +29,17 @@ class GoodputTracker:
         # The ranks have had a plan since `losing_to` was set, so the next step was not already in flight.
         self._has_resumed = False
 
-    def lose_time_to(self, losing_to: str, unless_losing: bool = False) -> None:
+    def lose_time_to(self, losing_to: str) -> None:
         with self._lock:
-            # A save may be the first part of a resize, which must then get the rest of the time.
-            if not unless_losing or self.losing_to in (None, "checkpoint"):
-                self.advance()
-                self.losing_to, self._has_resumed = losing_to, False
+            self.advance()
+            self.losing_to, self._has_resumed = losing_to, False
+
+    def pause_for(self, reason: str) -> None:
+        """A planned pause. Time that is already being lost keeps its cause."""
+        with self._lock:
+            # Except to a save, which may be the first part of a resize.
+            if self.losing_to in (None, "checkpoint"):
+                self.lose_time_to(reason)
 
     def begin_phase(self) -> None:
         """Steps are counted anew, so low numbers are not steps that are redone."""

@@ -190,7 +190,7 @@ class Planner:
             self._explain_early_finish(plan)
             self._goodput.lose_time_to("shutdown")
         elif plan.action == "save":
-            self._goodput.lose_time_to("checkpoint", unless_losing=True)
+            self._goodput.pause_for("checkpoint")
         elif plan.action == "train":
             self._goodput.resume()
         if plan.position.step != self.step:

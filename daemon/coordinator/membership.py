@@ -82,7 +82,7 @@ class Membership:
         self.record_placement()
         if members != self._announced and self._settings.pool.max_nodes > 1:
             self._announced = members
-            self._run_state.goodput.lose_time_to("resize", unless_losing=True)
+            self._run_state.goodput.pause_for("resize")
             self._run_state.emit(
                 "resized", step, nodes=len(members), world_size=sum(each.size for each in members)
             )

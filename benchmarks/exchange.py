@@ -1,5 +1,6 @@
 """The exchange of gradients: its time on a slow link, and its traffic on many nodes."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import psutil
 
 from rig.schedules import traffic
+from rig.waiting import wait_until
 
 from .figures import Figure
 from .jobs import Job
@@ -19,9 +21,16 @@ _STEPS_PER_ROUND = 3
 class _OnSlowLink(Job):
     """In a network namespace of its own, where all traffic shares one link. It needs root."""
 
+    @functools.cached_property
+    def _namespace(self) -> str:
+        holder = super().spawn(["unshare", "--net", "sh", "-c", f"{_SLOW_LINK} && exec sleep infinity"])
+        wait_until(lambda: holder.poll() is not None or holder.name() == "sleep", "the slow link")
+        if holder.returncode is not None:
+            raise RuntimeError(f"cannot make the slow link:\n{self.log}")
+        return f"/proc/{holder.pid}/ns/net"
+
     def spawn(self, command: Iterable[Any], stdin: int | None = None, **more: str) -> psutil.Popen:
-        prefix = ["unshare", "--net", "sh", "-c", f'{_SLOW_LINK} && exec "$@"', "sh"]
-        return super().spawn([*prefix, *command], stdin, **more)
+        return super().spawn(["nsenter", f"--net={self._namespace}", *command], stdin, **more)
 
 
 class _Outlast(_OnSlowLink, Outlast):
@@ -34,14 +43,15 @@ class _Torchrun(_OnSlowLink, Torchrun):
 
 def slow_link(rounds: int) -> Iterator[Figure]:
     for ranks, micro_batches in ((4, 4), (3, 6)):
-        work, samples = {"model": "waiting", "ranks": ranks, "micro_batches": micro_batches}, {}
+        work, samples = {"model": "waiting", "micro_batches": micro_batches}, {}
         tuned = []
         for bucket_mib in (1, 2):
-            with _Torchrun(program=OWN_TORCHRUN, bucket_mib=bucket_mib, **work) as job:
+            with _Torchrun(program=OWN_TORCHRUN, ranks=ranks, bucket_mib=bucket_mib, **work) as job:
                 tuned.append(_step_times(job, ranks, rounds))
         samples["DDP, with the better of 1 and 2 MiB buckets"] = min(tuned, key=sum)
         for side, exact in (("Outlast", True), ("Outlast, `exact=False`", False)):
-            with _Outlast(url="run", flags=["--no-auto-preload"], exact=exact, **work) as job:
+            flags = ["--no-auto-preload", f"--nnodes={ranks}"]
+            with _Outlast(url="run", ranks=1, nodes=ranks, flags=flags, exact=exact, **work) as job:
                 samples[side] = _step_times(job, ranks, rounds)
         yield Figure(f"a step on {ranks} ranks with {micro_batches} micro-batches", "s", samples)
 

@@ -86,3 +86,15 @@ def test_a_run_of_another_loop_is_resumed_as_if_it_had_been_made_today(node, tmp
     assert resumed.events("restored")[-1]["step"] == 5 and not new.events("restored")
     assert outlast("verify", url).code == 0
     torch.testing.assert_close(exported(url), exported(node.url), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("mode", "released"),
+    [("exact", "ee9ae68868dbebfb"), ("all-reduce", "dcf00e1420b8b5a5"), ("ddp", "21638a5dccb6b9a0")],
+)
+def test_three_ranks_add_gradients_in_the_order_of_the_first_release(node, mode, released):
+    """The hashes are what 0.1 prints. Never replace them."""
+    flags = "--nproc-per-node=3", "--metrics-port=0", f"--run-url={node.url}"
+    command = [*OUTLAST, "run", *flags, STORED / "sums.py", mode]
+    job = node.start(command, node.url, env={"CUDA_VISIBLE_DEVICES": ""}, incubated=True).finish()
+    assert f"weights {released}" in job.stdout

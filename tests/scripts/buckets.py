@@ -51,8 +51,11 @@ def loss(model, batch):
 
 
 if options.observed:
+    import backends
+
     from outlast.trainer.distributed.group import Group
 
+    backends.set_up([], lambda where: None, without=None)
     enqueue = Group.enqueue
     Group.enqueue = lambda *arguments: (early.append(arguments[-1]), enqueue(*arguments))
 

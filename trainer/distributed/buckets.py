@@ -1,6 +1,7 @@
 """Moves gradients between a model's parameters and the flat vectors, or buckets, in which they are summed."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,14 +9,29 @@ import torch
 
 from ...storage.checkpoint.shards import is_sharded, local_of, shard_like
 from ..common.torch_private import add_each, copy_each, zero_each
+from .group import Group
 from .tree import TreeSum
 
 # Keeps each gradient aligned for fused optimizers.
 _ALIGNMENT = 16
 # More buckets start the exchange sooner, and each costs a few collectives.
 _BUCKETS = 8
-_LEAST_BYTES = 1024**2
-_MOST_BYTES = {"cpu": 32 * 1024**2, "cuda": 128 * 1024**2}
+_MIB = 1024**2
+
+
+class _Limits(NamedTuple):
+    least_bytes: float
+    most_bytes: float
+
+
+def _limits_of(group: Group, exact: bool) -> _Limits:
+    if group.uses_nccl:
+        return _Limits(_MIB, 128 * _MIB)
+    if not exact and group.world_size > 2:
+        # A value's place in the vector sets gloo's order of additions, and 0.1 summed one whole vector.
+        return _Limits(math.inf, math.inf)
+    # Within a node, gloo works on the cores that run the backward pass, so overlap gains little.
+    return _Limits(16 * _MIB if len(group.node_sizes) == 1 else _MIB, 32 * _MIB)
 
 
 class _Place(NamedTuple):
@@ -56,11 +72,14 @@ class Bucket:
 
 @functools.lru_cache(maxsize=2)
 def _buckets_of(
-    kinds: tuple[tuple[torch.dtype, torch.Size], ...], order: tuple[int, ...], world_size: int, device: str
+    kinds: tuple[tuple[torch.dtype, torch.Size], ...],
+    order: tuple[int, ...],
+    world_size: int,
+    limits: _Limits,
 ) -> list[Bucket]:
     dtypes = [torch.promote_types(dtype, torch.float32) for dtype, _ in kinds]
     sizes = [shape.numel() * dtype.itemsize for dtype, (_, shape) in zip(dtypes, kinds, strict=True)]
-    enough = min(max(sum(sizes) // _BUCKETS, _LEAST_BYTES), _MOST_BYTES[device])
+    enough = min(max(sum(sizes) // _BUCKETS, limits.least_bytes), limits.most_bytes)
     groups: list[list[int]] = []
     # By dtype: the group that is being filled, and its size.
     unfilled: dict[torch.dtype, tuple[list[int], int]] = {}
@@ -77,16 +96,12 @@ class GradientSum:
     """One attempt's gradients on one rank. Of a sharded parameter, it takes this rank's shard."""
 
     def __init__(
-        self,
-        parameters: Sequence[torch.Tensor],
-        order: tuple[int, ...],
-        world_size: int,
-        device: torch.device,
+        self, parameters: Sequence[torch.Tensor], order: tuple[int, ...], group: Group, exact: bool
     ) -> None:
         """`order` has the parameters' numbers, in the order in which a backward pass should reach them."""
-        self.parameters, self._device = parameters, device
+        self.parameters, self._device = parameters, group.device
         kinds = tuple((each.dtype, _local(each).shape) for each in parameters)
-        self.buckets = _buckets_of(kinds, order, world_size, device.type)
+        self.buckets = _buckets_of(kinds, order, group.world_size, _limits_of(group, exact))
         self.trees = [TreeSum() for _ in self.buckets]
         # Bit n is set if parameter n had a gradient in some micro-batch.
         self.used = 0

@@ -49,8 +49,7 @@ class ModelStrategy(Strategy, ABC):
     """For a model whose steps Outlast runs."""
 
     def __init__(self, model: torch.nn.Module, exact: bool) -> None:
-        self._model = model
-        self._own_reducer = TreeReducer if exact else AllReducer
+        self._model, self._exact = model, exact
         self.begin_plan()
 
     @abstractmethod
@@ -64,11 +63,17 @@ class ModelStrategy(Strategy, ABC):
     def before_step(self) -> None:
         pass
 
-    def _sum_of(self, parameters: Sequence[torch.Tensor], group: Group) -> GradientSum:
+    def _own_reducer(
+        self, parameters: Sequence[torch.Tensor], group: Group, leaves: int, order: BucketOrder | None
+    ) -> Reducer:
+        gradients = self._sum_of(parameters, group, self._exact)
+        return (TreeReducer if self._exact else AllReducer)(gradients, group, leaves, order)
+
+    def _sum_of(self, parameters: Sequence[torch.Tensor], group: Group, exact: bool) -> GradientSum:
         # An optimizer's groups say nothing of the backward pass, which mostly follows the model in reverse.
         places = [self._places.get(each, -1) for each in parameters]
         order = tuple(sorted(range(len(places)), key=places.__getitem__, reverse=True))
-        return GradientSum(parameters, order, group.world_size, group.device)
+        return GradientSum(parameters, order, group, exact)
 
 
 class PlainStrategy(ModelStrategy):
@@ -83,7 +88,7 @@ class PlainStrategy(ModelStrategy):
         self.is_resize_exact = exact
 
     def reducer(self, parameters: Sequence[torch.Tensor], group: Group, leaves: int) -> Reducer:
-        return self._own_reducer(self._sum_of(parameters, group), group, leaves, self._bucket_order)
+        return self._own_reducer(parameters, group, leaves, self._bucket_order)
 
 
 class WrappedStrategy(ModelStrategy):
@@ -97,8 +102,8 @@ class WrappedStrategy(ModelStrategy):
     def reducer(self, parameters: Sequence[torch.Tensor], group: Group, leaves: int) -> Reducer:
         if not (self._reduced or self._has_shards or self.mesh.is_model_parallel):
             # Collectives of two communicators must not overlap, so the buckets wait for the pass to end.
-            return self._own_reducer(self._sum_of(parameters, group), group, leaves, None)
-        loose = self._sum_of([each for each in parameters if each not in self._reduced], group)
+            return self._own_reducer(parameters, group, leaves, None)
+        loose = self._sum_of([each for each in parameters if each not in self._reduced], group, exact=False)
         wrapped = [each for each in parameters if each in self._reduced]
         return WrapperReducer(self._model, wrapped, loose, group, self.mesh)
 

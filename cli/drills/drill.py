@@ -25,6 +25,7 @@ from .injector import FaultInjector, Injection
 from .job import Job, Recipe
 from .schedule import ADD, FALLBACK_FAULTS, FAULTS, NEED_A_TRAINER, NODE_LOSSES, schedule
 
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _LEAST_STEP_TIMEOUT_S = 3
 _STEP_TIMEOUT_MARGIN = 5
 # A short drill barely moves the weights, so a tolerance relative to their norm alone would miss errors.
@@ -54,7 +55,7 @@ class Drill:
 
     def run(self) -> Outcome:
         # Exit through SystemExit, to kill the agents. They have their own sessions, and miss these signals.
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in _ENDING_SIGNALS:
             signal.signal(number, _exit_once)
         if self._recipe.pool.max_nodes == 1 and (asked := {*NODE_LOSSES, ADD} & set(self._faults or ())):
             raise UsageError(f"--faults: {min(asked)} needs --nnodes with a MAX of 2 or more.")
@@ -185,11 +186,11 @@ class Drill:
         self.say(f"   {what}{injection.nodes:<8}{stall:<10}{redone}")
 
 
-def _exit_once(*_: object) -> None:
-    # `timeout` signals twice, and a second exit would cut the clean-up short.
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+def _exit_once(received: int, _frame: object) -> None:
+    # `timeout` signals twice, as people do, and a second exit would cut the clean-up short.
+    for number in _ENDING_SIGNALS:
         signal.signal(number, lambda *_: None)
-    sys.exit(ExitCode.PREEMPTED)
+    sys.exit(ExitCode.INTERRUPTED if received == signal.SIGINT else ExitCode.PREEMPTED)
 
 
 def _summary(history: History, calm_steps: int | None, seconds: float) -> str:

@@ -2,6 +2,7 @@ import json
 import os
 import random
 import re
+import signal
 import time
 
 import psutil
@@ -119,14 +120,15 @@ def test_each_layout_passes_a_drill_of_the_fallbacks(node, layout):
     assert "hang" not in listed("status", url)[0]["faults"], "the drill held the job while a node started"
 
 
-def test_it_cleans_up_however_often_it_is_told_to_end(node):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["terminate", "ctrl-c"])
+def test_it_cleans_up_however_often_it_is_told_to_end(node, number):
     (scratch := node.folder / "scratch").mkdir()
     command = [*OUTLAST, "drill", "--nnodes=1", SCRIPTS / "train.py", json.dumps({"steps": 1_000_000})]
     job = node.start(command, env={"TMPDIR": str(scratch)})
     job.wait_for(lambda: list(scratch.glob("outlast-drill-*/**/journal")), "the calm run")
     started = psutil.Process(job.process.pid).children()
     while job.process.poll() is None:
-        job.process.terminate()
+        job.process.send_signal(number)
         time.sleep(0.001)
     assert "Traceback" not in job.stderr and not list(scratch.glob("outlast-drill-*"))
     assert started and not any(each.is_running() for each in started)

@@ -36,7 +36,7 @@ class JoinReport:
             step=max((rank.progress.step - 1 for rank in ranks if rank.has_trained), default=0),
             has_ranks=bool(ranks),
             has_left_loop=any(rank.has_left_loop for rank in ranks),
-            finished_phases=frozenset(rank.finished_phases for rank in ranks),
+            finished_loops=frozenset(rank.finished_loops for rank in ranks),
             can_go_on=bool(ranks)
             and not restart_together
             and (has_trained or all(rank.is_late for rank in ranks)),

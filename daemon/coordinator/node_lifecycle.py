@@ -242,5 +242,5 @@ class NodeLifecycle:
 
 def _are_in_step(members: list[Member]) -> bool:
     """False if the last coordinator's order to start, or to finish a loop, has reached only some of them."""
-    counts = {count for member in members for count in member.join.finished_phases}
+    counts = {count for member in members for count in member.join.finished_loops}
     return all(member.ranks for member in members) and len(counts) == 1

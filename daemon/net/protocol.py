@@ -50,8 +50,8 @@ class Join(Struct, frozen=True, tag=True, kw_only=True):
     # Its ranks can form a group with any peers, not only those that they were started with.
     can_go_on: bool
     has_left_loop: bool
-    # How many phases its ranks have been told to finish. It has several numbers if they differ.
-    finished_phases: frozenset[int] = frozenset()
+    # How many loops its ranks have been told to finish. It has several numbers if they differ.
+    finished_loops: frozenset[int] = frozenset()
 
 
 class ProofWritten(Struct, frozen=True, tag=True):

@@ -18,7 +18,7 @@ class TrackedRank:
         self.ready: Ready | None = None
         self.failure: Failed | End | None = None
         self.has_trained = self.has_left_loop = self.has_salvaged = False
-        self.finished_phases = 0
+        self.finished_loops = 0
 
     @property
     def is_active(self) -> bool:
@@ -32,7 +32,7 @@ class TrackedRank:
         elif isinstance(message, Plan):
             self.ready = None
             if message.action == "finish" and self.hello:
-                self.finished_phases = self.hello.phase + 1
+                self.finished_loops = self.hello.loop + 1
             if message.action in ("finish", "exit"):
                 self.hello, self.has_left_loop = None, True
             else:

@@ -199,11 +199,17 @@ def test_a_preempted_machine_that_vanishes_within_its_last_step_blocks_no_peer(k
     in_many_timings(script, script=kind, nodes=2)
 
 
-def test_a_job_ends_although_its_last_plan_reached_only_some_nodes_before_a_handover(monkeypatch):
+@pytest.mark.parametrize("loops", [1, 2])
+def test_a_job_ends_although_its_last_plan_reached_only_some_nodes_before_a_handover(monkeypatch, loops):
     cuts, issue = [], Planner.issue
 
     def script(job):
         coordinator, others = training(job)
+        # A simulated script has one loop, so its agents are made to remember an earlier one of this phase.
+        for rank in (rank for agent in job.agents for rank in agent.node.active) if loops == 2 else ():
+            hello = rank.hello
+            rank.remember(replace(rank._model.plan, action="finish"))
+            rank.remember(replace(hello, loop=1))
 
         def cut_before_the_finish(planner, plan):
             # It cannot hand over before the last checkpoint is stored, which is when the others finish.

@@ -8,7 +8,8 @@ from torch import nn
 
 from outlast.trainer import Batches, Trainer, init
 
-SIZES = (300_001, 7, 500_000, 270_003)
+# Over 16 MiB, so that one node would cut them into buckets.
+SIZES = (300_001, 7, 4_500_000, 270_003)
 mode = sys.argv[1]
 init(seed=0)
 

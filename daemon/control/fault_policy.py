@@ -42,7 +42,7 @@ def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[Checkpoi
     """`whole` holds the checkpoints not known to be damaged. Raises GaveUp."""
     record = _with_budget(
         record,
-        step=max(record.budget.step, fault.step),
+        step=_step_to_pass(record, fault),
         first_traceback=record.budget.first_traceback or fault.traceback or fault.stack,
     )
     match fault.kind:
@@ -58,6 +58,16 @@ def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[Checkpoi
             return Decision(rolled_back(_restart(record, fault, limits), whole[-1]), rollback=whole[-1])
         case _:
             return Decision(_restart(record, fault, limits))
+
+
+def _step_to_pass(record: RunRecord, fault: Fault) -> int:
+    """A checkpoint beyond this step refills the budget."""
+    budget, saved = record.budget, max((ref.step for ref in record.checkpoints), default=0)
+    has_own_remedy = fault.kind in ("nan", "poisoned", "spike", "oom", "diverged")
+    if budget.restarts and budget.step >= saved and not has_own_remedy:
+        # If each restart moved it, a run whose uploads outlast the gaps between faults could never pass it.
+        return budget.step
+    return max(budget.step, fault.step)
 
 
 def _with_budget(record: RunRecord, **changes: Any) -> RunRecord:

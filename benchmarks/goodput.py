@@ -8,7 +8,7 @@ from functools import partial
 
 from .figures import Figure
 from .jobs import Job
-from .sides import OWN_TORCHRUN, Dlrover, Outlast, Torchft, Torchrun
+from .sides import OWN_TORCHRUN, Baseline, Dlrover, Outlast, Torchft, Torchrun
 
 _PERIOD_S = 10
 _CALM_TURN_S = 4
@@ -26,7 +26,7 @@ def goodput(rounds: int) -> Iterator[Figure]:
         "torchrun": lambda: Torchrun(**_PLAIN),
         "DLRover": lambda: Dlrover(**_PLAIN),
     }
-    yield Figure("goodput with a kill every 10 s", "%", _beside(Torchrun(**_WORK), sides, rounds))
+    yield Figure("goodput with a kill every 10 s", "%", _beside(Baseline(**_WORK), sides, rounds))
 
 
 def hugging_face_goodput(rounds: int) -> Iterator[Figure]:
@@ -34,7 +34,8 @@ def hugging_face_goodput(rounds: int) -> Iterator[Figure]:
     plain = partial(Torchrun, script, program=OWN_TORCHRUN, **_WORK)
     sides = {"Outlast, `--protect`": partial(Outlast, script, flags=["--protect"], **_WORK)}
     sides |= {f"torchrun, saving every {each}": partial(plain, save_every=each) for each in _INTERVALS}
-    yield Figure("Hugging Face: goodput with a kill every 10 s", "%", _beside(plain(), sides, rounds))
+    calm = Baseline(script, OWN_TORCHRUN, **_WORK)
+    yield Figure("Hugging Face: goodput with a kill every 10 s", "%", _beside(calm, sides, rounds))
 
 
 def fsdp_goodput(rounds: int) -> Iterator[Figure]:
@@ -44,7 +45,7 @@ def fsdp_goodput(rounds: int) -> Iterator[Figure]:
         for each in _INTERVALS:
             sides[f"{name}, saving every {each}"] = partial(peer, script, save_every=each, **_WORK)
     yield Figure(
-        "FSDP2: goodput with a kill every 10 s", "%", _beside(Torchrun(script, **_WORK), sides, rounds)
+        "FSDP2: goodput with a kill every 10 s", "%", _beside(Baseline(script, **_WORK), sides, rounds)
     )
 
 
@@ -72,7 +73,9 @@ def _calm_rate(calm: Job, other: Job) -> float:
     time.sleep(_CALM_TURN_S)
     calm.freeze()
     other.thaw()
-    first, *_, last = calm.stamps(since=started + 0.3)
+    if not (stamps := calm.stamps(since=started + 0.3)):
+        raise RuntimeError(f"the baseline has stopped training:\n{calm.log[-5000:]}")
+    first, *_, last = stamps
     return (last.step - first.step) / (last.time - first.time)
 
 

@@ -90,6 +90,17 @@ class Torchrun(Job):
         self.nodes.append(self.spawn(command, **_FRESH_STORES))
 
 
+class Baseline(Job):
+    """Two ranks under torchrun with a static rendezvous, so that it misses no heartbeat while frozen."""
+
+    def __init__(
+        self, script: str = "with_ddp.py", program: Path = PEERS / "torchrun", **options: Any
+    ) -> None:
+        super().__init__(script, **options)
+        flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        self.nodes.append(self.spawn([program, *flags, *self.script]))
+
+
 class Torchft(Job):
     """Each replica group is one rank under a torchrun of its own, which starts it again."""
 

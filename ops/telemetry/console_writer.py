@@ -57,6 +57,14 @@ class ConsoleWriter:
                     select.select([], [self._fd], [])
 
 
+def is_mid_line(fd: int) -> bool:
+    """Whether a regular file's last line is unfinished. False if the file is empty or cannot be read."""
+    with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "rb", 0) as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) != b"\n"
+    return False
+
+
 def is_file(fd: int) -> bool:
     """Unlike a pipe or a terminal, a regular file has no reader that can close or stall."""
     return os.path.isfile(fd)

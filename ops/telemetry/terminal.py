@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..quantities import format_duration
-from .console_writer import ConsoleWriter, is_file
+from .console_writer import ConsoleWriter, is_file, is_mid_line
 
 STDOUT, STDERR = 1, 2
 _ERASE_LINE = b"\r\x1b[2K"
@@ -49,6 +49,8 @@ class Terminal:
         if outlet is not self._writers[STDERR]:
             return outlet.put(data)
         with self._lock:
+            if fresh_line and is_file(STDERR):  # Ranks write to a file directly.
+                self._mid_line = is_mid_line(STDERR)
             before = _ERASE_LINE if self._bar_is_shown else b"\n" if fresh_line and self._mid_line else b""
             if data:
                 self._mid_line = not data.endswith(b"\n")

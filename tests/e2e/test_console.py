@@ -58,13 +58,13 @@ def test_ctrl_c_saves_although_it_also_ends_the_reader_of_a_pipe(tmp_path, comma
     assert saved_steps(tmp_path / "outlast-runs/train")[-1] >= 13
 
 
-def test_a_log_line_does_not_share_a_line_with_a_ranks_unfinished_one(tmp_path):
+@pytest.mark.parametrize("redirection", ["2>&1 | cat >log", "2>log", ">>log 2>&1"])
+def test_a_log_line_does_not_share_a_line_with_a_ranks_unfinished_one(tmp_path, redirection):
     command = [*OUTLAST, "run", "--metrics-port=0", "--no-python", "sh", "-c", "printf '50%% done' >&2"]
-    lines = subprocess.run(
-        command, cwd=tmp_path, capture_output=True, text=True, check=True
-    ).stderr.splitlines()
+    subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *command], cwd=tmp_path, check=True)
+    lines = (tmp_path / "log").read_text().splitlines()
     lines.remove("50% done")
-    assert json.loads(lines[-1])["kind"] == "finished"
+    assert [json.loads(line)["kind"] for line in lines][-1] == "finished"
 
 
 def test_sigterm_saves_although_nobody_reads_the_output(tmp_path):

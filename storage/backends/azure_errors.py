@@ -11,6 +11,7 @@ from .failure import (
     Kind,
     Operation,
     as_clause,
+    explain_credentials,
     explain_outage,
     kind_of_status,
 )
@@ -78,9 +79,8 @@ class AzureFailure(Failure):
         if self._code == "ContainerNotFound":
             return f"the container {bucket} does not exist.\nCreate it, or correct the URL."
         if self.kind in CREDENTIALS:
-            what = "access denied, the credentials were refused" if self.status else "no usable credentials"
             firewall = " Check the account's firewall too." * (self._code == "AuthorizationFailure")
-            return f"{what}: {detail}.\n{_CREDENTIAL_ADVICE}{firewall}"
+            return explain_credentials(detail, self.status, _CREDENTIAL_ADVICE + firewall)
         if self.kind is Kind.REFUSED:
             return f"{detail}.\nCheck the account's settings, and {_ACCOUNT_SETTINGS}."
         return explain_outage(detail, self.status, _ACCOUNT_SETTINGS)

@@ -67,6 +67,11 @@ def explain_outage(detail: str, status: int, endpoint_setting: str) -> str:
     return f"{detail or 'no answer in time'}.\nCheck the network and {endpoint_setting}."
 
 
+def explain_credentials(detail: str, status: int, advice: str) -> str:
+    what = "access denied, the credentials were refused" if status else "no usable credentials"
+    return f"{what}: {detail}.\n{advice}"
+
+
 def as_clause(text: object) -> str:
     # Redacted first, because a secret of several lines would no longer be recognized.
     return " ".join(redact(str(text)).split()).rstrip(".")

@@ -12,6 +12,7 @@ from .failure import (
     Kind,
     Operation,
     as_clause,
+    explain_credentials,
     explain_outage,
     kind_of_status,
 )
@@ -67,8 +68,7 @@ class GcsFailure(Failure):
         if self.status == _NOT_FOUND:
             return f"the bucket {bucket} does not exist.\nCreate it, or correct the URL."
         if self.kind in CREDENTIALS:
-            what = "access denied, the credentials were refused" if self.status else "no usable credentials"
-            return f"{what}: {detail}.\n{_CREDENTIAL_ADVICE}"
+            return explain_credentials(detail, self.status, _CREDENTIAL_ADVICE)
         if self.kind is Kind.REFUSED:
             return f"{detail}.\nCheck the bucket's settings and STORAGE_EMULATOR_HOST."
         return explain_outage(detail, self.status, "STORAGE_EMULATOR_HOST")

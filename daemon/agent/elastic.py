@@ -18,7 +18,7 @@ from torch.distributed.elastic.events import Event, EventSource
 
 from ...ops.errors import ExitCode
 from ...ops.ipc.agent_channel import (
-    LAYOUTS_VARIABLE,
+    FIXED_SETTINGS_VARIABLE,
     PROTECT_VARIABLE,
     RUN_ID_VARIABLE,
     RUN_URL_VARIABLE,
@@ -117,7 +117,7 @@ class Agent(SimpleElasticAgent):
         values = {
             RUN_URL_VARIABLE: self._run_url,
             RUN_ID_VARIABLE: self._supervisor.run_id,
-            LAYOUTS_VARIABLE: json.dumps(self._handler.start.layouts),
+            FIXED_SETTINGS_VARIABLE: json.dumps(self._handler.start.fixed_settings),
             "RANK": worker.global_rank,
             "LOCAL_RANK": worker.local_rank,
             "GROUP_RANK": group.group_rank,

@@ -181,6 +181,6 @@ class Rounds:
             world_size=sum(each.size for each in world),
             restarts=self.restarts,
             store=store,
-            layouts=self._run_state.run.record.layouts(),
+            fixed_settings=self._run_state.run.record.fixed_settings(),
         )
         member.send(start)

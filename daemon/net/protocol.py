@@ -184,7 +184,7 @@ class Start(Struct, frozen=True, tag=True, kw_only=True):
     restarts: int
     # None for ranks that start while the others train, and so have no peers to wait for.
     store: tuple[str, int] | None
-    layouts: list[dict[str, str]] = []
+    fixed_settings: list[dict[str, str]] = []
 
 
 class Replace(Struct, frozen=True, tag=True):

@@ -13,8 +13,8 @@ from .rank_progress import RankProgress
 CHANNEL_VARIABLE = "_OUTLAST_CHANNEL"
 RUN_ID_VARIABLE = "_OUTLAST_RUN_ID"
 RUN_URL_VARIABLE = "OUTLAST_RUN_URL"
-# The layout of each phase that has a checkpoint, as JSON. A loop needs it before it can say Hello.
-LAYOUTS_VARIABLE = "_OUTLAST_LAYOUTS"
+# `RunRecord.fixed_settings`, as JSON. A loop needs them before it can say Hello.
+FIXED_SETTINGS_VARIABLE = "_OUTLAST_FIXED_SETTINGS"
 SAVE_EVERY_VARIABLE = "OUTLAST_SAVE_EVERY"
 PROTECT_VARIABLE = "_OUTLAST_PROTECT"
 # How many GPUs an earlier rank in this place has seen.

@@ -122,7 +122,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
         """For a finished phase, the record with that phase's fields in place of the current one's."""
         return replace(self, **asdict(self.phases[number])) if number < len(self.phases) else self
 
-    def layouts(self) -> list[dict[str, str]]:
+    def fixed_settings(self) -> list[dict[str, str]]:
         """For each phase that has a checkpoint, what its identity says that a resize must not change."""
         identities = [phase.identity for phase in self.phases] + [self.identity] * bool(self.checkpoints)
         prefixes = LAYOUT_PREFIX, TRAINER_PREFIX

@@ -10,7 +10,7 @@ def start(monkeypatch):
     def start(ranks, stored, phase=0, **settings):
         monkeypatch.setenv("WORLD_SIZE", str(ranks))
         warnings = []
-        link = SimpleNamespace(layouts=lambda: stored, warn=warnings.append)
+        link = SimpleNamespace(fixed_settings=lambda: stored, warn=warnings.append)
         return identity_of(settings, link, phase), len(warnings)
 
     return start

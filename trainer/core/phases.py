@@ -61,8 +61,8 @@ def coming_phase(link: Link) -> int:
 
 def recorded_layout(link: Link, phase: int) -> Layout | None:
     """A phase that is new follows the one before it, so that an earlier resize does not change its batch."""
-    layouts = [each for each in link.layouts()[: phase + 1] if each]
-    return Layout.of_identity(layouts[-1]) if layouts else None
+    recorded = [each for each in link.fixed_settings()[: phase + 1] if each]
+    return Layout.of_identity(recorded[-1]) if recorded else None
 
 
 def note_finished(hello: Hello, state: State, link: Link) -> None:

@@ -52,7 +52,7 @@ class Driver:
         self.warn = self._link.warn
         self._loop, self._phase = next_loop(self._link, parameters)
         # True if this loop has a checkpoint, which then wins over any of the framework's own.
-        self.is_resumed = self._phase < len(self._link.layouts())
+        self.is_resumed = self._phase < len(self._link.fixed_settings())
         self._session: Session | None = None
         self._context: StepContext | None = None
         self._agreed: tuple[Row, StepVotes] | None = None

@@ -26,7 +26,7 @@ def identity_of(settings: Mapping[str, Any], link: Link, phase: int) -> dict[str
     """After a resize it is the recorded one, because a script may scale its rate by the number of ranks."""
     now = {TRAINER_PREFIX + name: str(value) for name, value in settings.items()}
     ranks = str(rank_and_world_size()[1])
-    if not (stored := link.layouts()[phase:]):
+    if not (stored := link.fixed_settings()[phase:]):
         return now | {_RANKS: ranks}
     recorded = {name: value for name, value in stored[0].items() if name.startswith(TRAINER_PREFIX)}
     # A name on one side only is no change: another version of torch may have added it.

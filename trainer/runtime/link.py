@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from ...ops import system
 from ...ops.errors import OutlastError
-from ...ops.ipc.agent_channel import LAYOUTS_VARIABLE, RUN_ID_VARIABLE, RUN_URL_VARIABLE, AgentChannel
+from ...ops.ipc.agent_channel import FIXED_SETTINGS_VARIABLE, RUN_ID_VARIABLE, RUN_URL_VARIABLE, AgentChannel
 from ...ops.ipc.framing import Unframer
 from ...ops.ipc.messages import (
     Crashed,
@@ -164,8 +164,8 @@ class Link(ABC):
     def on_signal(self, number: int) -> None:
         """Runs inside a signal handler."""
 
-    def layouts(self) -> list[dict[str, str]]:
-        """That of each phase that had a checkpoint when the rank started."""
+    def fixed_settings(self) -> list[dict[str, str]]:
+        """What a resize must not change, for each phase that had a checkpoint when the rank started."""
         return []
 
     def report_fatal(self, error: OutlastError) -> None:
@@ -201,8 +201,8 @@ class AgentLink(Link):
     def send(self, message: FromRank) -> None:
         self._agent_channel.send(message)
 
-    def layouts(self) -> list[dict[str, str]]:
-        return json.loads(os.environ.get(LAYOUTS_VARIABLE, "[]"))
+    def fixed_settings(self) -> list[dict[str, str]]:
+        return json.loads(os.environ.get(FIXED_SETTINGS_VARIABLE, "[]"))
 
     def next_plan(self, ready: Ready) -> Plan:
         self.progress.show(Phase.AWAITING_PLAN)

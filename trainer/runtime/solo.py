@@ -80,8 +80,8 @@ class SoloLink(Link):
     def may_be_rerun(self, is_alike: bool) -> bool:
         return is_alike or self._is_rerun_likely
 
-    def layouts(self) -> list[dict[str, str]]:
-        return self._run_state.run.record.layouts()
+    def fixed_settings(self) -> list[dict[str, str]]:
+        return self._run_state.run.record.fixed_settings()
 
     def send(self, message: FromRank) -> None:
         if isinstance(message, Hello) and _last_terms[self.url] != self._run_state.run.record.term:

@@ -132,3 +132,13 @@ def test_it_cleans_up_however_often_it_is_told_to_end(node, number):
         time.sleep(0.001)
     assert "Traceback" not in job.stderr and not list(scratch.glob("outlast-drill-*"))
     assert started and not any(each.is_running() for each in started)
+
+
+def test_under_nohup_it_outlives_its_terminal(node):
+    (scratch := node.folder / "scratch").mkdir()
+    command = [*OUTLAST, "drill", "--nnodes=1", SCRIPTS / "train.py", json.dumps({"steps": 1_000_000})]
+    job = node.start(["nohup", *command], env={"TMPDIR": str(scratch)})
+    job.wait_for(lambda: list(scratch.glob("outlast-drill-*/**/journal")), "the calm run")
+    job.process.send_signal(signal.SIGHUP)
+    job.process.send_signal(signal.SIGINT)
+    job.finish(130)

@@ -87,7 +87,7 @@ def test_a_guards_new_rate_is_set_once_however_often_it_restarts(node):
     recipes = page("guides/recipes.md")
     loop = blocks(sections(recipes, 2)["Branching from a checkpoint"], "python")[1]
     kill = "    if step == int(os.environ['KILL_AT']):\n        os.kill(os.getpid(), 9)\n"
-    ending = "print(optimizer.param_groups[0]['lr'], model[0].bias.tolist())"
+    ending = "print(optimizer.param_groups[0]['lr'], model.module[0].bias.tolist())"
     (script := node.folder / "train.py").write_text(
         f"import os\n{blocks(recipes, 'python')[0]}\n{loop.rstrip()}\n{kill}{ending}"
     )

@@ -42,7 +42,7 @@ def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[Checkpoi
     """`whole` holds the checkpoints not known to be damaged. Raises GaveUp."""
     record = _with_budget(
         record,
-        step=_step_to_pass(record, fault),
+        step=max(record.budget.step, fault.step),
         first_traceback=record.budget.first_traceback or fault.traceback or fault.stack,
     )
     match fault.kind:
@@ -60,29 +60,28 @@ def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[Checkpoi
             return Decision(_restart(record, fault, limits))
 
 
-def _step_to_pass(record: RunRecord, fault: Fault) -> int:
-    """A checkpoint beyond this step refills the budget."""
-    budget, saved = record.budget, max((ref.step for ref in record.checkpoints), default=0)
-    has_own_remedy = fault.kind in ("nan", "poisoned", "spike", "oom", "diverged")
-    if budget.restarts and budget.step >= saved and not has_own_remedy:
-        # If each restart moved it, a run whose uploads outlast the gaps between faults could never pass it.
-        return budget.step
-    return max(budget.step, fault.step)
-
-
 def _with_budget(record: RunRecord, **changes: Any) -> RunRecord:
     return replace(record, budget=replace(record.budget, **changes))
 
 
 def _restart(record: RunRecord, fault: Fault, limits: Limits) -> RunRecord:
-    restarts = record.budget.restarts
+    budget, restarts = record.budget, record.budget.restarts
     if restarts >= limits.max_restarts:
-        raise GaveUp(
-            f"gave up after {restarts} restart{'' if restarts == 1 else 's'} without progress "
-            f"(--max-restarts is {limits.max_restarts}).\nThe last fault: {fault.message}",
-            record.budget.first_traceback,
+        limit = f"--max-restarts is {limits.max_restarts}"
+        why = (
+            f"without progress ({limit})"
+            if record.checkpoints
+            else f"({limit}, and counts them all until Outlast has made a checkpoint)"
         )
-    return _with_budget(record, restarts=restarts + 1)
+        raise GaveUp(
+            f"gave up after {restarts} restart{'' if restarts == 1 else 's'} {why}.\n"
+            f"The last fault: {fault.message}",
+            budget.first_traceback,
+        )
+    saved = max((ref.step for ref in record.checkpoints), default=0)
+    # If each restart moved it, a run whose uploads outlast the gaps between faults could never pass it.
+    step = budget.restart_step if restarts and budget.restart_step >= saved else fault.step
+    return _with_budget(record, restarts=restarts + 1, restart_step=step)
 
 
 def _out_of_memory(record: RunRecord, fault: Fault, limits: Limits) -> Decision:

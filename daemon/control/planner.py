@@ -350,8 +350,9 @@ class Planner:
         last = max(run_state.saved_step or 0, uploading_step or 0)
         regular = (last // every + 1) * every
         # Only a commit resets the fault budget, so when it runs low, save just past the faulting step.
-        running_low = budget.restarts >= max(1, run_state.rules.max_restarts - 1) or budget.ooms > 1
-        if (running_low or budget.rollbacks > 1) and budget.step >= last:
+        if budget.restarts >= max(1, run_state.rules.max_restarts - 1) and budget.restart_step >= last:
+            return (regular, budget.restart_step + 1)
+        if (budget.ooms > 1 or budget.rollbacks > 1) and budget.step >= last:
             return (regular, budget.step + 1)
         return (regular,)
 

@@ -217,7 +217,8 @@ class RunState:
             self.run.record = with_fault(self.run.record, cause)
             if not spend:
                 return
-            decision = decide(self.run.record, fault, limits, self.whole_checkpoints)
+            counted = self._as_of_current_phase(fault)
+            decision = decide(self.run.record, counted, limits, self.whole_checkpoints)
             self.run.record = decision.record
         if decision.rollback:
             self.incident = None
@@ -324,6 +325,14 @@ class RunState:
             self.run.record = replace(
                 self.run.record, status=earlier.status, reason=earlier.reason, exit_code=earlier.exit_code
             )
+
+    def _as_of_current_phase(self, fault: Fault) -> Fault:
+        """A restarted rank passes through the finished phases, whose steps mean nothing in this one."""
+        phase = self.hello.phase if self.hello else 0
+        # A lost node's step comes from the planner, which counts only the current phase.
+        if phase >= len(self.run.record.phases) or fault.kind == "node_lost":
+            return fault
+        return replace(fault, step=0, split_from=None)
 
     def _comparable(self) -> list[CheckpointRef]:
         """The undamaged checkpoints, with their scores cleared if the ranking metric has changed."""

@@ -39,6 +39,8 @@ class Budget(Struct, frozen=True, kw_only=True):
 
     step: int = 0
     restarts: int = 0
+    # The step of the first of them. A checkpoint beyond it resets them alone.
+    restart_step: int = 0
     first_traceback: str = ""
     ooms: int = 0
     oom_step: int | None = None
@@ -200,8 +202,16 @@ def committed(record: RunRecord, new: CheckpointRef, retention: Retention, save_
         record,
         checkpoints=tuple(ref for ref in refs if ref.permanent or ref in kept),
         abandoned=(),
-        budget=Budget() if new.step > record.budget.step else record.budget,
+        budget=_refilled(record.budget, new.step),
     )
+
+
+def _refilled(budget: Budget, saved_step: int) -> Budget:
+    if saved_step > budget.step:
+        return Budget()
+    if budget.restarts and saved_step > budget.restart_step:
+        return replace(budget, restarts=0, restart_step=0, first_traceback="")
+    return budget
 
 
 def ranked(refs: Sequence[CheckpointRef], ranking: Ranking | None, ema: bool) -> list[CheckpointRef]:

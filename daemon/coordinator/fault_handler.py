@@ -133,7 +133,7 @@ class FaultHandler:
             self._failures.add(member.peer.id, fault.step, self._run_state.saved_step)
         else:
             self._failures.add_concurrent(member.peer.id)
-        others = [each for each in self._membership.usable if each is not member]
+        others = [each for each in self._membership.surely_usable if each is not member]
         is_bad = fault.kind != "oom" and self._failures.fails_alone(member.peer.id)
         is_shut_out = fault.is_node_broken or (
             is_bad and bool(self._membership.choose_from(others)) and not self._holds_the_only_state(rank)

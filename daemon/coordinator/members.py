@@ -66,6 +66,10 @@ class Member:
         return self.peer.host, self.join.memory_port
 
     @property
+    def heard_at(self) -> float:
+        return max(self.joined_at, self.channel.polled_at - self.channel.silent_s)
+
+    @property
     def is_active(self) -> bool:
         return self.place is not None
 

@@ -65,6 +65,12 @@ class Membership:
         return [member for member in self.members if member.is_usable]
 
     @property
+    def surely_usable(self) -> list[Member]:
+        """Without those that have been silent since the last node joined, which may be their replacement."""
+        last_join = max((member.joined_at for member in self.members), default=0)
+        return [member for member in self.usable if member.heard_at >= last_join]
+
+    @property
     def own(self) -> Member | None:
         return self._members.get(self._own_channel)
 

@@ -224,3 +224,22 @@ def test_a_job_ends_although_its_last_plan_reached_only_some_nodes_before_a_hand
         job.end_soon()
 
     assert in_many_timings(script, save_every=1000, replaces_nodes=True) == cuts
+
+
+@pytest.mark.parametrize("kind", SCRIPTS)
+def test_a_dead_node_and_its_replacement_are_not_two_that_could_train_without_a_third(kind):
+    def script(job):
+        needed, (lost,) = training(job)
+        for _ in range(2):
+            faults.kill_rank(job, needed)
+            job.wait_for_training([needed, lost])
+        faults.lose_machine(job, lost)
+        job.sleep(0.1)
+        job.start_agent()
+        job.wait_for(lambda: len(job.events("node_joined")) == 3, "the replacement")
+        faults.kill_rank(job, needed)
+        job.wait_for_training(job.agents)
+        assert [event["cause"] for event in job.events("fault")].count("crash") == 3
+        job.end_soon()
+
+    in_many_timings(script, script=kind, nodes=2, min_nodes=2)

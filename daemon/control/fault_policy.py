@@ -40,11 +40,10 @@ class Decision:
 
 def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[CheckpointRef]) -> Decision:
     """`whole` holds the checkpoints not known to be damaged. Raises GaveUp."""
-    record = _with_budget(
-        record,
-        step=max(record.budget.step, fault.step),
-        first_traceback=record.budget.first_traceback or fault.traceback or fault.stack,
-    )
+    budget = record.budget
+    record = _with_budget(record, first_traceback=budget.first_traceback or fault.traceback or fault.stack)
+    if fault.kind in ("nan", "poisoned", "spike", "oom"):
+        record = _with_budget(record, step=max(budget.step, fault.step))
     match fault.kind:
         case "nan":
             return _not_finite(record, fault, whole)
@@ -52,7 +51,7 @@ def decide(record: RunRecord, fault: Fault, limits: Limits, whole: list[Checkpoi
             return _poisoned(record, fault, fault.batch, whole)
         case "oom":
             return _out_of_memory(record, fault, limits)
-        case "node_lost" if record.budget.node_lost_step != fault.step:
+        case "node_lost" if budget.node_lost_step != fault.step:
             return Decision(_with_budget(record, node_lost_step=fault.step))
         case "diverged" if whole:
             return Decision(rolled_back(_restart(record, fault, limits), whole[-1]), rollback=whole[-1])
@@ -67,15 +66,11 @@ def _with_budget(record: RunRecord, **changes: Any) -> RunRecord:
 def _restart(record: RunRecord, fault: Fault, limits: Limits) -> RunRecord:
     budget, restarts = record.budget, record.budget.restarts
     if restarts >= limits.max_restarts:
-        limit = f"--max-restarts is {limits.max_restarts}"
-        why = (
-            f"without progress ({limit})"
-            if record.checkpoints
-            else f"({limit}, and counts them all until Outlast has made a checkpoint)"
-        )
+        why = " without progress" if record.checkpoints else ""
+        hint = "" if record.checkpoints else " Only a checkpoint that Outlast has made resets the count."
         raise GaveUp(
-            f"gave up after {restarts} restart{'' if restarts == 1 else 's'} {why}.\n"
-            f"The last fault: {fault.message}",
+            f"gave up after {restarts} restart{'' if restarts == 1 else 's'}{why} "
+            f"(--max-restarts is {limits.max_restarts}).{hint}\nThe last fault: {fault.message}",
             budget.first_traceback,
         )
     saved = max((ref.step for ref in record.checkpoints), default=0)

@@ -350,11 +350,12 @@ class Planner:
         last = max(run_state.saved_step or 0, uploading_step or 0)
         regular = (last // every + 1) * every
         # Only a commit resets the fault budget, so when it runs low, save just past the faulting step.
-        if budget.restarts >= max(1, run_state.rules.max_restarts - 1) and budget.restart_step >= last:
-            return (regular, budget.restart_step + 1)
-        if (budget.ooms > 1 or budget.rollbacks > 1) and budget.step >= last:
-            return (regular, budget.step + 1)
-        return (regular,)
+        to_pass = set()
+        if budget.restarts >= max(1, run_state.rules.max_restarts - 1):
+            to_pass.add(budget.restart_step)
+        if budget.ooms > 1 or budget.rollbacks > 1:
+            to_pass.add(budget.step)
+        return (regular, *sorted(step + 1 for step in to_pass if step >= last))
 
 
 def _transfers(world_size: int, shards: int | None, holders: set[int]) -> Iterator[Transfer]:

@@ -192,7 +192,9 @@ class RunState:
         with self._lock:  # Under plain `python`, an earlier loop has closed the run.
             self.run.record = replace(self.run.record, status="running", reason="", mesh=hello.mesh)
 
-    def fault(self, fault: Fault, spend: bool = True, last_seen: float | None = None) -> None:
+    def fault(
+        self, fault: Fault, spend: bool = True, last_seen: float | None = None, is_in_loop: bool = True
+    ) -> None:
         """Applies the fault policy, which may raise GaveUp. Without `spend`, the fault is only counted."""
         cause = _CAUSES.get(fault.kind, "crash")
         step = fault.step
@@ -217,7 +219,7 @@ class RunState:
             self.run.record = with_fault(self.run.record, cause)
             if not spend:
                 return
-            counted = self._as_of_current_phase(fault)
+            counted = self._as_of_current_phase(fault, is_in_loop)
             decision = decide(self.run.record, counted, limits, self.whole_checkpoints)
             self.run.record = decision.record
         if decision.rollback:
@@ -326,13 +328,12 @@ class RunState:
                 self.run.record, status=earlier.status, reason=earlier.reason, exit_code=earlier.exit_code
             )
 
-    def _as_of_current_phase(self, fault: Fault) -> Fault:
-        """A restarted rank passes through the finished phases, whose steps mean nothing in this one."""
-        phase = self.hello.phase if self.hello else 0
+    def _as_of_current_phase(self, fault: Fault, is_in_loop: bool) -> Fault:
+        """A rank passes through the finished phases, whose steps mean nothing in this one."""
         # A lost node's step comes from the planner, which counts only the current phase.
-        if phase >= len(self.run.record.phases) or fault.kind == "node_lost":
+        if not self.run.record.phases or fault.kind == "node_lost":
             return fault
-        return replace(fault, step=0, split_from=None)
+        return fault if is_in_loop and not self.is_phase_finished else replace(fault, step=0, split_from=None)
 
     def _comparable(self) -> list[CheckpointRef]:
         """The undamaged checkpoints, with their scores cleared if the ranking metric has changed."""

@@ -138,7 +138,7 @@ class FaultHandler:
         is_shut_out = fault.is_node_broken or (
             is_bad and bool(self._membership.choose_from(others)) and not self._holds_the_only_state(rank)
         )
-        self._run_state.fault(fault, spend=is_new and not is_shut_out)
+        self._run_state.fault(fault, spend=is_new and not is_shut_out, is_in_loop=rank in core.state.ranks)
         if is_shut_out:
             member.is_shut_out = True
             self.go_on_without(member, now)

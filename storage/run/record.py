@@ -35,11 +35,12 @@ class Peer(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True, kw_only=True):
-    """The recovery attempts used since the last progress. A checkpoint beyond `step` resets them."""
+    """The recovery attempts used since the last progress."""
 
+    # A checkpoint beyond this step resets all but the restarts.
     step: int = 0
     restarts: int = 0
-    # The step of the first of them. A checkpoint beyond it resets them alone.
+    # The step of the first restart. A checkpoint beyond it resets the restarts.
     restart_step: int = 0
     first_traceback: str = ""
     ooms: int = 0
@@ -207,11 +208,13 @@ def committed(record: RunRecord, new: CheckpointRef, retention: Retention, save_
 
 
 def _refilled(budget: Budget, saved_step: int) -> Budget:
-    if saved_step > budget.step:
-        return Budget()
-    if budget.restarts and saved_step > budget.restart_step:
-        return replace(budget, restarts=0, restart_step=0, first_traceback="")
-    return budget
+    if saved_step > budget.restart_step:
+        budget = replace(budget, restarts=0, restart_step=0, first_traceback="")
+    if saved_step <= budget.step:
+        return budget
+    return Budget(
+        restarts=budget.restarts, restart_step=budget.restart_step, first_traceback=budget.first_traceback
+    )
 
 
 def ranked(refs: Sequence[CheckpointRef], ranking: Ranking | None, ema: bool) -> list[CheckpointRef]:

@@ -15,7 +15,7 @@ _CALM_TURN_S = 4
 _WORK = {"model": "gpt"}
 # A save to the local disk is cheap, so a plain script does well to make many.
 _PLAIN = _WORK | {"save_every": 5}
-_INTERVALS = (5, 15)
+_INTERVALS = (3, 6, 12, 24)
 
 
 def goodput(rounds: int) -> Iterator[Figure]:

@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from ...daemon.control.run_state import DEFAULT_MAX_RESTARTS
 from ...daemon.net.message_socket import MessageSocket
 from ...ops.errors import ExitCode, OutlastError, UsageError
 from ...ops.ipc.drill_channel import Resume, Stepped
+from ...ops.signals import handle_signals
 from ...ops.telemetry.terminal import STDOUT, Terminal
 from ..common.parsing import one_line
 from .causes import explain
@@ -55,7 +56,7 @@ class Drill:
 
     def run(self) -> Outcome:
         # Exit through SystemExit, to kill the agents. They have their own sessions, and miss these signals.
-        _on_ending_signals(_exit_once)
+        handle_signals(_ENDING_SIGNALS, _exit_once)
         if self._recipe.pool.max_nodes == 1 and (asked := {*NODE_LOSSES, ADD} & set(self._faults or ())):
             raise UsageError(f"--faults: {min(asked)} needs --nnodes with a MAX of 2 or more.")
         with tempfile.TemporaryDirectory(prefix="outlast-drill-") as scratch:
@@ -63,7 +64,7 @@ class Drill:
                 calm = self._run_calm(Path(scratch))
                 faulted, job = self._run_faulted(calm, Path(scratch))
             finally:
-                _on_ending_signals(lambda *_: None)
+                handle_signals(_ENDING_SIGNALS, lambda *_: None)
         diverged = first_difference(calm, faulted, self._has_trainer, has_ended=True)
         return Outcome(
             output=[line for agent in job.agents for line in agent.output],
@@ -188,15 +189,9 @@ class Drill:
         self.say(f"   {what}{injection.nodes:<8}{stall:<10}{redone}")
 
 
-def _on_ending_signals(handler: Callable[[int, object], None]) -> None:
-    is_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    for number in (signal.SIGTERM, signal.SIGINT) if is_nohup else _ENDING_SIGNALS:
-        signal.signal(number, handler)
-
-
 def _exit_once(received: int, _frame: object) -> None:
     # `timeout` signals twice, as people do, and a second exit would cut the clean-up short.
-    _on_ending_signals(lambda *_: None)
+    handle_signals(_ENDING_SIGNALS, lambda *_: None)
     sys.exit(ExitCode.INTERRUPTED if received == signal.SIGINT else ExitCode.PREEMPTED)
 
 

@@ -7,6 +7,7 @@ from ...ops import system
 from ...ops.errors import ExitCode
 from ...ops.ipc.messages import Regroup
 from ...ops.quantities import format_duration
+from ...ops.signals import handle_signals
 from ..health.reporter import Reporter
 from ..net.protocol import Leaving
 from ..workers.node import Node
@@ -21,9 +22,7 @@ class Signals:
         self.reason = ""
         self.is_forced = False
         self.wake: Callable[[], None] = lambda: None
-        for number in numbers:
-            if not (number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN):  # nohup
-                signal.signal(number, self._on_signal)
+        handle_signals(numbers, self._on_signal)
 
     def preempt(self, reason: str) -> None:
         """A cloud's notice counts as SIGTERM."""
